@@ -1,0 +1,56 @@
+"""Compiles bpf/*.bpf.c into the package. Hatch runs it; so can you, after editing the C."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+SOURCES = Path(__file__).resolve().parent
+OUTPUT = SOURCES.parent / "cmtrace" / "_bpf"
+MACHINES = ("x86_64", "aarch64")
+FLAGS = (
+    "-target bpfel-freestanding -mcpu=v3 -O2 -g -Wall -Wextra -Werror -Wno-unused-parameter "
+    "-fno-sanitize=undefined -fno-asynchronous-unwind-tables -fno-unwind-tables"
+)
+
+
+def compile_object(source: Path, machine: str) -> None:
+    name = f"{source.name.removesuffix('.bpf.c')}.{machine}.o"
+    with TemporaryDirectory() as scratch:
+        # Zig keeps a cache in the home directory, which a build may not have.
+        caches = {"ZIG_GLOBAL_CACHE_DIR": scratch, "ZIG_LOCAL_CACHE_DIR": scratch}
+        command = [sys.executable, "-m", "ziglang", "cc", *FLAGS.split()]
+        command += [f"-DMACHINE_{machine}", "-I.", f"-fdebug-prefix-map={SOURCES}=bpf"]
+        command += ["-c", source.name, "-o", f"{scratch}/{name}"]
+        subprocess.run(command, check=True, cwd=SOURCES, env=os.environ | caches)
+        shutil.move(f"{scratch}/{name}", OUTPUT / name)
+
+
+def build() -> None:
+    # The BCC engine compiles the sources where it runs, so they ship too.
+    only_c = shutil.ignore_patterns("*.py", "__pycache__")
+    shutil.copytree(SOURCES, OUTPUT / "src", ignore=only_c, dirs_exist_ok=True)
+    with ThreadPoolExecutor() as pool:
+        jobs = [
+            pool.submit(compile_object, source, machine)
+            for source in SOURCES.glob("*.bpf.c")
+            for machine in MACHINES
+        ]
+    for job in jobs:
+        job.result()
+
+
+class CompileBpf(BuildHookInterface):  # type: ignore[type-arg]
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        shutil.rmtree(OUTPUT, ignore_errors=True)
+        build()
+
+
+if __name__ == "__main__":
+    build()

@@ -1,0 +1,148 @@
+/* The one place where libbpf and BCC differ: types, helpers, maps and entry points. */
+#pragma once
+
+#define INLINE static inline __attribute__((always_inline, unused))
+
+#ifdef ENGINE_BCC
+
+/* BCC declares the integer types and the helpers. The loader makes the maps, and replaces each
+ * MAP_ID_ in the compiled code with a descriptor, so BCC has no map call to rewrite. */
+#define SECTION(name)
+#define DEFINE_MAP(name, map_type, entries, key_type, value_type)
+#define DEFINE_RING(name)
+#define MAP(name) ((void *)bpf_pseudo_fd(BPF_PSEUDO_MAP_FD, MAP_ID_##name))
+#define DEFINE_SETTINGS
+#define SETTINGS \
+	(*(const volatile struct settings *)bpf_pseudo_fd(BPF_PSEUDO_MAP_VALUE, MAP_ID_settings))
+#define EXPORT(tag, name)
+#define SUBPROGRAM INLINE /* BCC cannot link calls between functions */
+#define ONLY_WITH_BTF(...)
+#define KERNEL_ENUM(type, name) name
+#define FIELD_EXISTS(field) true
+
+#else
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef int s32;
+typedef long long s64;
+typedef _Bool bool;
+enum { false, true };
+#define NULL ((void *)0)
+
+enum {
+	BPF_MAP_TYPE_HASH = 1,
+	BPF_MAP_TYPE_ARRAY = 2,
+	BPF_MAP_TYPE_PERCPU_ARRAY = 6,
+	BPF_MAP_TYPE_LRU_HASH = 9,
+	BPF_MAP_TYPE_LPM_TRIE = 11,
+	BPF_MAP_TYPE_RINGBUF = 27,
+};
+enum { BPF_ANY, BPF_NOEXIST };
+enum { BPF_RB_AVAIL_DATA, BPF_RB_RING_SIZE };
+enum { BPF_RB_NO_WAKEUP = 1, BPF_RB_FORCE_WAKEUP };
+
+#define HELPER(number, result, name, ...) \
+	static result (*const name)(__VA_ARGS__) __attribute__((unused)) = (void *)number
+HELPER(1, void *, bpf_map_lookup_elem, void *map, void *key);
+HELPER(2, long, bpf_map_update_elem, void *map, void *key, void *value, u64 flags);
+HELPER(3, long, bpf_map_delete_elem, void *map, void *key);
+HELPER(5, u64, bpf_ktime_get_ns, void);
+HELPER(14, u64, bpf_get_current_pid_tgid, void);
+HELPER(35, u64, bpf_get_current_task, void);
+HELPER(112, long, bpf_probe_read_user, void *to, u32 size, const void *from);
+HELPER(113, long, bpf_probe_read_kernel, void *to, u32 size, const void *from);
+HELPER(115, long, bpf_probe_read_kernel_str, void *to, u32 size, const void *from);
+HELPER(118, u64, bpf_jiffies64, void);
+HELPER(130, long, bpf_ringbuf_output, void *ring, void *data, u64 size, u64 flags);
+HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 what);
+
+#define SECTION(name) __attribute__((section(name), used))
+#define DEFINE_MAP(name, map_type, entries, key_type, value_type) \
+	struct {                                                  \
+		int (*type)[BPF_MAP_TYPE_##map_type];             \
+		int (*max_entries)[entries];                      \
+		key_type *key;                                    \
+		value_type *value;                                \
+	} name SECTION(".maps")
+#define DEFINE_RING(name)                          \
+	struct {                                   \
+		int (*type)[BPF_MAP_TYPE_RINGBUF]; \
+		int (*max_entries)[1 << 20];       \
+	} name SECTION(".maps")
+#define MAP(name) ((void *)&name)
+#define DEFINE_SETTINGS const volatile struct settings SETTINGS = {}
+/* Puts a type that no map mentions into the object's BTF, where Python reads it. */
+#define EXPORT(tag, name) tag name *exported_##name
+/* A global function is verified once, not at every call. */
+#define SUBPROGRAM __attribute__((noinline))
+#define ONLY_WITH_BTF(...) __VA_ARGS__
+#define KERNEL_ENUM(type, name) __builtin_preserve_enum_value(*(enum type *)name, 1)
+#define FIELD_EXISTS(field) __builtin_preserve_field_info(field, 2)
+
+char LICENSE[] SECTION("license") = "Dual BSD/GPL";
+
+#endif
+
+/* Reads one field of a kernel struct, or zero. The comma drops the field's qualifiers. */
+#define READ(field)                                                                \
+	({                                                                         \
+		__typeof__(((void)0, (field))) value_;                             \
+		bpf_probe_read_kernel(&value_, sizeof(value_), (void *)&(field));  \
+		value_;                                                            \
+	})
+#define READ_INTO(to, field) bpf_probe_read_kernel(&(to), sizeof(to), (void *)&(field))
+#define ZERO(object) __builtin_memset(&(object), 0, sizeof(object))
+
+#define map_find(map, key) bpf_map_lookup_elem(MAP(map), (void *)(key))
+#define map_store(map, key, value, flags) \
+	bpf_map_update_elem(MAP(map), (void *)(key), (void *)(value), flags)
+#define map_delete(map, key) bpf_map_delete_elem(MAP(map), (void *)(key))
+#define map_single(map)                 \
+	({                              \
+		u32 first_ = 0;         \
+		map_find(map, &first_); \
+	})
+
+/* Where a kprobe finds arguments and the result, as words of struct pt_regs. */
+#if defined(MACHINE_x86_64)
+#define ARGUMENT_REGISTER(n) ((n) < 4 ? 14 - (n) : 13 - (n))
+#define RESULT_REGISTER 10
+#elif defined(MACHINE_aarch64)
+#define ARGUMENT_REGISTER(n) (n)
+#define RESULT_REGISTER 0
+#else
+#error "cmtrace runs on x86-64 and arm64"
+#endif
+
+/* Entry points. Each runs one statement, in which ARG(n) and RESULT mean the same for every kind
+ * of hook. The loader finds a program by its name, TARGET__KIND. */
+#define ARG(n) (((volatile u64 *)ctx)[in_registers ? ARGUMENT_REGISTER(n) : first_word + (n)])
+#define RESULT ((int)((volatile u64 *)ctx)[in_registers ? RESULT_REGISTER : first_word])
+
+/* A result of 0 would hide the event from perf's other users. Tracing programs must give 0. */
+#define PROGRAM(section, name, registers, word, result, ...)          \
+	SECTION(section) int name(void *ctx)                          \
+	{                                                             \
+		enum { in_registers = registers, first_word = word }; \
+		__VA_ARGS__;                                          \
+		return result;                                        \
+	}
+
+#define ON_TRACEPOINT(name, ...) PROGRAM("raw_tp", name##__tracepoint, false, 0, 0, __VA_ARGS__)
+#define ON_REQUEST(name, ...) PROGRAM("raw_tp", name##__request, false, 0, 0, __VA_ARGS__)
+
+#define ON_ENTRY(function, ...)                                                                  \
+	ONLY_WITH_BTF(PROGRAM("fentry/" #function, function##__fentry, false, 0, 0, __VA_ARGS__)) \
+	PROGRAM("kprobe", function##__kprobe, true, 0, 1, __VA_ARGS__)
+
+#define ON_RETURN(function, arguments, ...)                                             \
+	ONLY_WITH_BTF(                                                                  \
+		PROGRAM("fexit/" #function, function##__fexit, false, arguments, 0, __VA_ARGS__)) \
+	PROGRAM("kretprobe", function##__kretprobe, true, 0, 1, __VA_ARGS__)
+
+#define ON_SYSCALL(name, on_entry, on_return)                              \
+	PROGRAM("tracepoint", name##__sys_enter, false, 2, 1, on_entry)    \
+	PROGRAM("tracepoint", name##__sys_exit, false, 2, 1, on_return)

@@ -1,0 +1,125 @@
+/* The namespace, address and port filters, and the table that holds every filter's values. */
+#pragma once
+#include "session.h"
+
+enum filter {
+	FILTER_PID,
+	FILTER_COMM,
+	FILTER_UID,
+	FILTER_CGROUP,
+	FILTER_CONTAINER,
+	FILTER_NETNS,
+	FILTER_PORT,
+	FILTER_LPORT,
+	FILTER_RPORT,
+	FILTER_EXCLUDE_PORT,
+	FILTER_ADDR,
+	FILTER_LADDR,
+	FILTER_RADDR,
+};
+EXPORT(enum, filter);
+
+/* IPv6, or IPv4 mapped into it. All ones is an address that is not known. */
+struct address {
+	u32 words[4];
+};
+
+/* Where one end of a connection is. A port of 0 is not known. */
+struct place {
+	struct address laddr;
+	struct address raddr;
+	u32 netns;
+	u16 lport;
+	u16 rport;
+};
+
+/* Matching by prefix serves networks, port ranges and exact values alike. */
+struct filter_key {
+	u32 prefix_bits;
+	u16 filter;
+	u16 ip_version;
+	u32 value[4];
+};
+DEFINE_MAP(filter_values, LPM_TRIE, 1 << 16, struct filter_key, u8);
+
+INLINE struct address unknown_address(void)
+{
+	return (struct address){ { ~0u, ~0u, ~0u, ~0u } };
+}
+
+INLINE struct address ipv4_address(u32 address)
+{
+	return (struct address){ { 0, 0, __builtin_bswap32(0xffff), address } };
+}
+
+/* 4, 6, or 0 for an unknown address. */
+INLINE int ip_version(const struct address *address)
+{
+	if (address->words[0] == ~0u)
+		return 0;
+	return address->words[0] | address->words[1] | (address->words[2] ^ __builtin_bswap32(0xffff)) ?
+		       6 : 4;
+}
+
+INLINE bool same_address(const struct address *a, const struct address *b)
+{
+	return !((a->words[0] ^ b->words[0]) | (a->words[1] ^ b->words[1]) |
+		 (a->words[2] ^ b->words[2]) | (a->words[3] ^ b->words[3]));
+}
+
+INLINE bool filtering(enum filter filter)
+{
+	return SETTINGS.filters >> filter & 1;
+}
+
+INLINE bool bytes_listed(enum filter filter, int version, const u32 *value)
+{
+	struct filter_key key = { 160, filter, version, { value[0], value[1], value[2], value[3] } };
+
+	return map_find(filter_values, &key) != NULL;
+}
+
+INLINE bool number_listed(enum filter filter, u32 number)
+{
+	u32 value[4] = { __builtin_bswap32(number) };
+
+	return bytes_listed(filter, 0, value);
+}
+
+INLINE bool address_listed(enum filter filter, const struct address *address)
+{
+	return bytes_listed(filter, ip_version(address), address->words);
+}
+
+INLINE bool netns_wanted(u32 netns)
+{
+	return !filtering(FILTER_NETNS) || number_listed(FILTER_NETNS, netns);
+}
+
+INLINE bool either_port_listed(enum filter filter, const struct place *place)
+{
+	return number_listed(filter, place->lport) || number_listed(filter, place->rport);
+}
+
+INLINE bool place_wanted(const struct place *place)
+{
+	if (!netns_wanted(place->netns))
+		return false;
+	if (filtering(FILTER_PORT) && !either_port_listed(FILTER_PORT, place))
+		return false;
+	if (filtering(FILTER_EXCLUDE_PORT) && either_port_listed(FILTER_EXCLUDE_PORT, place))
+		return false;
+	if (filtering(FILTER_LPORT) && !number_listed(FILTER_LPORT, place->lport))
+		return false;
+	if (filtering(FILTER_RPORT) && !number_listed(FILTER_RPORT, place->rport))
+		return false;
+	if (filtering(FILTER_LADDR) && !address_listed(FILTER_LADDR, &place->laddr))
+		return false;
+	if (filtering(FILTER_RADDR) && !address_listed(FILTER_RADDR, &place->raddr))
+		return false;
+	if (filtering(FILTER_ADDR) && !address_listed(FILTER_ADDR, &place->laddr) &&
+	    !address_listed(FILTER_ADDR, &place->raddr))
+		return false;
+	return !SETTINGS.ip_version ||
+	       SETTINGS.ip_version == (ip_version(&place->laddr) ?: ip_version(&place->raddr));
+}

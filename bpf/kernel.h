@@ -1,0 +1,85 @@
+/* The kernel's fields that every protocol reads: tasks, cgroups and namespaces. With libbpf only
+ * the names matter, as it finds their offsets in the running kernel's BTF. */
+#pragma once
+#include "engine.h"
+
+#ifdef ENGINE_BCC
+
+#include <linux/cgroup.h>
+#include <linux/fdtable.h>
+#include <linux/pid_namespace.h>
+#include <linux/sched/signal.h>
+#include <net/net_namespace.h>
+
+#else
+
+#define PF_KTHREAD 0x00200000
+#define AF_UNSPEC 0
+#define AF_INET 2
+#define AF_INET6 10
+
+#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+
+typedef struct { int counter; } atomic_t;
+typedef struct { u32 val; } kuid_t;
+struct ns_common { u32 inum; };
+struct pid_namespace { struct ns_common ns; };
+struct upid { int nr; struct pid_namespace *ns; };
+struct pid { u32 level; struct upid numbers[1]; };
+struct cred { kuid_t uid; };
+struct signal_struct { atomic_t live; };
+struct sched_info { u64 run_delay; };
+
+struct kernfs_node { u64 id; };
+struct cgroup_root { int hierarchy_id; };
+struct cgroup_subsys_state { struct cgroup *cgroup; struct cgroup_subsys_state *parent; };
+struct cgroup {
+	struct cgroup_subsys_state self;
+	struct kernfs_node *kn;
+	struct cgroup_root *root;
+};
+struct css_set { struct cgroup *dfl_cgrp; };
+
+struct inode { u16 i_mode; unsigned long i_ino; };
+struct file { struct inode *f_inode; u32 f_flags; void *private_data; };
+struct fdtable { u32 max_fds; struct file **fd; };
+struct files_struct { struct fdtable *fdt; };
+
+struct task_struct {
+	u32 flags;
+	int pid;
+	int tgid;
+	char comm[16];
+	struct task_struct *group_leader;
+	struct pid *thread_pid;
+	const struct cred *real_cred;
+	struct signal_struct *signal;
+	struct css_set *cgroups;
+	struct files_struct *files;
+	struct sched_info sched_info;
+};
+
+struct netns_core { int sysctl_somaxconn; };
+struct netns_ipv4 { u8 sysctl_tcp_syncookies; int sysctl_max_syn_backlog; };
+struct net { struct ns_common ns; struct netns_core core; struct netns_ipv4 ipv4; };
+typedef struct { struct net *net; } possible_net_t;
+struct net_device { possible_net_t nd_net; };
+
+#pragma clang attribute pop
+
+#endif
+
+INLINE struct task_struct *current_task(void)
+{
+	return (struct task_struct *)bpf_get_current_task();
+}
+
+/* How long the thread has waited for a CPU in all its life, or -1 where the kernel keeps no count. */
+INLINE s64 run_delay_ns(struct task_struct *task)
+{
+#if !defined(ENGINE_BCC) || defined(CONFIG_SCHED_INFO)
+	if (FIELD_EXISTS(task->sched_info.run_delay))
+		return READ(task->sched_info.run_delay);
+#endif
+	return -1;
+}

@@ -1,0 +1,214 @@
+/* What is remembered of each socket, and the records that wait for a later hook to finish them. */
+#pragma once
+#include "listeners.h"
+#include "output.h"
+#include "phases.h"
+
+/* Flags are whole bytes: an accept and a packet can write to one entry at the same time. */
+struct conn {
+	struct owner owner;
+	struct place place;
+	u64 number;
+	u64 began_ns;   /* 0 for a socket older than the tracer, as are the next two */
+	u64 opened_ns;
+	u64 changed_ns;
+	u64 accepts;    /* whoever raises it from 0 reports the accept */
+	u32 inode;
+	u32 data_segments_at_close;
+	u32 closed_by;  /* SIGN_CLOSED_LOCALLY or SIGN_CLOSED_REMOTELY */
+	u8 role;
+	bool opened;
+	bool placed;    /* both ports are known, and the first state change has been reported */
+	bool holding;   /* it may have an entry in `held` */
+	bool reset_received;
+};
+
+struct held_record {
+	u64 claims;
+	struct record record;
+};
+
+/* Kprobes and raw tracepoints have no socket storage, so the key is the socket's address. */
+DEFINE_MAP(conns, HASH, 1 << 18, struct sock *, struct conn);
+DEFINE_MAP(held, HASH, 1 << 12, struct sock *, struct held_record);
+/* Python fills it from /proc with the sockets that are older than the tracer. */
+DEFINE_MAP(inode_owners, HASH, 1 << 18, u32, struct owner);
+
+INLINE struct conn *find_conn(struct sock *sk)
+{
+	return map_find(conns, &sk);
+}
+
+/* Replaces whatever an earlier life of this address left. */
+INLINE struct conn *new_conn(struct sock *sk, enum role role, u64 now)
+{
+	struct conn *conn = map_make(conns, &sk, BPF_ANY);
+
+	if (!conn) {
+		COUNT(untracked);
+		return NULL;
+	}
+	conn->number = next_conn_number();
+	conn->role = role;
+	conn->began_ns = conn->changed_ns = now;
+	return conn;
+}
+
+INLINE void find_older_owner(struct conn *conn, struct sock *sk)
+{
+	u32 inode = conn->inode = inode_of(sk);
+	struct owner *owner = map_find(inode_owners, &inode);
+
+	if (owner) {
+		conn->owner = *owner;
+		map_delete(inode_owners, &inode);
+	}
+}
+
+/* Takes on a socket whose birth was not seen, unless the filters hide it. `state` is its present one. */
+INLINE struct conn *adopt(struct sock *sk, int state)
+{
+	struct place place;
+
+	read_place(&place, sk);
+	if (state != TCP_LISTEN && !place_wanted(&place))
+		return NULL;
+
+	/* A child inherits its listener's backlog; a client has none. */
+	bool server = state == TCP_LISTEN || READ(sk->sk_max_ack_backlog);
+	struct conn *conn = new_conn(sk, server ? ROLE_SERVER : ROLE_CLIENT, 0);
+
+	if (!conn)
+		return NULL;
+	conn->place = place;
+	conn->placed = true;
+	conn->opened = state != TCP_SYN_SENT && state != TCP_SYN_RECV;
+	find_older_owner(conn, sk);
+	if (server && !conn->inode && !has_flag(sk, SOCK_DEAD))
+		listener_owner(&conn->owner, &place); /* it waits to be accepted */
+	return conn;
+}
+
+INLINE struct conn *find_listener_conn(struct sock *sk)
+{
+	return find_conn(sk) ?: adopt(sk, TCP_LISTEN);
+}
+
+INLINE void start_record(struct record *record, const struct conn *conn, enum kind kind, u64 now)
+{
+	ZERO(*record);
+	record->time_ns = now;
+	record->conn = conn->number;
+	record->id.owner = conn->owner;
+	record->id.place = conn->place;
+	record->id.verdict.kind = kind;
+	record->id.verdict.role = conn->role;
+}
+
+INLINE u64 since(u64 then_ns, u64 now)
+{
+	return then_ns ? now - then_ns : 0;
+}
+
+INLINE void emit_state(struct record *record, const struct conn *conn, int old, int new, u64 now,
+		       u64 elapsed_ns)
+{
+	if (!kind_wanted(KIND_STATE))
+		return;
+	start_record(record, conn, KIND_STATE, now);
+	record->id.verdict.states = old << 4 | new;
+	record->elapsed_ns = elapsed_ns;
+	emit(record);
+}
+
+/* SYN_SENT and SYN_RECV are set before the ports are, so that change is reported here, at the next
+ * sight of the socket, with its own time. */
+INLINE void place_conn(struct record *scratch, struct conn *conn, struct sock *sk)
+{
+	bool client = conn->role == ROLE_CLIENT;
+
+	if (conn->placed)
+		return;
+	read_place(&conn->place, sk);
+	conn->placed = true;
+	emit_state(scratch, conn, client ? TCP_CLOSE : TCP_LISTEN,
+		   client ? TCP_SYN_SENT : TCP_SYN_RECV, conn->began_ns, 0);
+}
+
+/* Keeps a record until release() finishes it. Gives false if there is no room. */
+INLINE bool hold(struct record *record, struct conn *conn, struct sock *sk)
+{
+	struct held_record *entry = map_make(held, &sk, BPF_ANY);
+
+	if (!entry)
+		return false;
+	entry->record = *record;
+	return conn->holding = true;
+}
+
+/* LISTEN is set before the port is claimed, so only now is the outcome known. */
+INLINE void finish_listen(struct record *record, struct conn *conn, struct sock *sk)
+{
+	bool was_unbound = !conn->place.lport;
+
+	/* The kernel sets this flag as it hashes a listener. */
+	conn->opened = has_flag(sk, KERNEL_ENUM(sock_flags, SOCK_RCU_FREE));
+	if (!conn->opened) {
+		record->id.verdict.signs |= SIGN_FAILED | SIGN_AT_ONCE | SIGN_PORT_SOUGHT;
+		ZERO(record->facts);
+		if (was_unbound)
+			record->id.verdict.signs |= SIGN_NO_PORT;
+	} else if (was_unbound) {
+		read_place(&conn->place, sk);
+		record->id.place = conn->place;
+		register_listener(sk, conn->inode, record);
+	}
+	emit(record);
+	if (conn->opened)
+		emit_state(record, conn, TCP_CLOSE, TCP_LISTEN, record->time_ns, 0);
+}
+
+/* Reports the held record, once, whichever hook comes first. `returned_ns` and `error` are those of
+ * the call, or 0 if this is not its return. */
+INLINE void release(struct conn *conn, struct sock *sk, u64 returned_ns, int error)
+{
+	struct held_record *entry = conn->holding ? map_find(held, &sk) : NULL;
+
+	if (!entry || __sync_fetch_and_add(&entry->claims, 1))
+		return;
+
+	struct record *record = &entry->record;
+	struct verdict *verdict = &record->id.verdict;
+
+	if (verdict->kind == KIND_LISTEN) {
+		verdict->error = error;
+		finish_listen(record, conn, sk);
+	} else {
+		if (verdict->signs & SIGN_AT_ONCE)
+			verdict->error = error;
+		finish_setup(record, sk, verdict->signs & SIGN_AT_ONCE ? 0 : returned_ns);
+		emit(record);
+	}
+	conn->holding = false;
+	map_delete(held, &sk);
+}
+
+/* Python asks for the listens that no hook came to finish, and for all that is held when it stops. */
+INLINE void on_release_request(struct sock *sk, bool stopping)
+{
+	struct conn *conn = find_conn(sk);
+
+	if (conn && (stopping || (state_of(sk) == TCP_LISTEN && READ(sk->__sk_common.skc_node.pprev))))
+		release(conn, sk, 0, 0);
+}
+
+INLINE void on_destroy(struct sock *sk)
+{
+	struct conn *conn = find_conn(sk);
+
+	if (conn) {
+		release(conn, sk, 0, 0);
+		map_delete(conns, &sk);
+	}
+	forget_setup(sk);
+}

@@ -1,0 +1,174 @@
+/* The kernel's socket and packet fields that the TCP programs read. */
+#pragma once
+#include "../kernel.h"
+
+#ifdef ENGINE_BCC
+
+#include <linux/tcp.h>
+#include <net/dst.h>
+#include <net/sock.h>
+
+#else
+
+enum {
+	TCP_ESTABLISHED = 1,
+	TCP_SYN_SENT,
+	TCP_SYN_RECV,
+	TCP_FIN_WAIT1,
+	TCP_FIN_WAIT2,
+	TCP_TIME_WAIT,
+	TCP_CLOSE,
+	TCP_CLOSE_WAIT,
+	TCP_LAST_ACK,
+	TCP_LISTEN,
+	TCP_CLOSING,
+	TCP_NEW_SYN_RECV,
+};
+enum sock_flags { SOCK_DEAD, SOCK_DONE, SOCK_KEEPOPEN = 3, SOCK_LINGER, SOCK_RCU_FREE };
+enum { RCV_SHUTDOWN = 1, SHUTDOWN_MASK = 3 };
+enum { IPPROTO_TCP = 6, IPPROTO_MPTCP = 262 };
+enum { ETH_P_IP = 0x0800, ETH_P_IPV6 = 0x86dd };
+enum { SOCK_STREAM = 1, SS_UNCONNECTED = 1, O_NONBLOCK = 04000 };
+enum { S_IFMT = 0170000, S_IFSOCK = 0140000 };
+enum {
+	EINTR = 4,
+	EAGAIN = 11,
+	EPIPE = 32,
+	ECONNRESET = 104,
+	EISCONN = 106,
+	EALREADY = 114,
+	EINPROGRESS = 115,
+	ERESTARTSYS = 512,
+};
+
+#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+
+struct list_head { struct list_head *next; };
+struct in6_addr { u32 words[4]; };
+struct hlist_node { struct hlist_node **pprev; };
+
+struct sock_common {
+	u32 skc_daddr;
+	u32 skc_rcv_saddr;
+	u16 skc_dport;
+	u16 skc_num;
+	u16 skc_family;
+	u8 skc_state;
+	possible_net_t skc_net;
+	struct in6_addr skc_v6_daddr;
+	struct in6_addr skc_v6_rcv_saddr;
+	unsigned long skc_flags;
+	struct hlist_node skc_node;
+};
+struct sock {
+	struct sock_common __sk_common;
+	atomic_t sk_drops;
+	u16 sk_type;
+	u16 sk_protocol;
+	u8 sk_shutdown;
+	unsigned long sk_lingertime;
+	int sk_err;
+	u32 sk_ack_backlog;
+	u32 sk_max_ack_backlog;
+	struct socket *sk_socket;
+};
+typedef enum { SS_FREE } socket_state;
+struct socket { socket_state state; struct file *file; struct sock *sk; };
+struct socket_alloc { struct inode vfs_inode; };
+struct inet_sock { u16 inet_sport; };
+struct request_sock { u8 num_retrans; };
+struct request_sock_queue { atomic_t qlen; };
+struct inet_connection_sock {
+	struct request_sock_queue icsk_accept_queue;
+	void *icsk_ulp_data;
+	struct { u32 lrcvtime; } icsk_ack;
+};
+struct tcp_sock {
+	u64 bytes_received;
+	u64 bytes_sent;
+	u64 bytes_acked;
+	u64 bytes_retrans;
+	u32 segs_out;
+	u32 data_segs_in;
+	u32 rcv_nxt;
+	u32 copied_seq;
+	u32 snd_una;
+	u32 write_seq;
+	u32 rcv_tstamp;
+	u32 lsndtime;
+	u32 srtt_us;
+	u32 total_retrans;
+	struct list_head tsorted_sent_queue;
+	bool is_mptcp;
+};
+struct mptcp_subflow_context { struct sock *conn; };
+struct mptcp_sock { struct sock *first; };
+
+/* Linux 6.8 packed the two ends of the range into one word. */
+struct net___port_pair { struct { struct { int range[2]; } ip_local_ports; } ipv4; };
+struct net___port_word { struct { struct { u32 range; } ip_local_ports; } ipv4; };
+
+struct dst_entry { struct net_device *dev; };
+struct sk_buff {
+	struct net_device *dev;
+	struct sock *sk;
+	unsigned long _skb_refdst;
+	int skb_iif;
+	u16 protocol;
+	u16 transport_header;
+	u16 network_header;
+	u32 tail;
+	u8 *head;
+	u8 *data;
+};
+
+#pragma clang attribute pop
+
+#endif
+
+#define TCP_SOCK(sk) ((struct tcp_sock *)(sk))
+#define CONNECTION_SOCK(sk) ((struct inet_connection_sock *)(sk))
+
+/* The TCP socket that carries an MPTCP socket's first subflow. MPTCP's structs are in no header,
+ * so BCC gives NULL. */
+INLINE struct sock *first_subflow(struct sock *mptcp)
+{
+#ifndef ENGINE_BCC
+	if (FIELD_EXISTS(((struct mptcp_sock *)mptcp)->first))
+		return READ(((struct mptcp_sock *)mptcp)->first);
+#endif
+	return NULL;
+}
+
+/* The first subflow of the MPTCP connection that `sk` joined, or NULL. */
+INLINE struct sock *joined_subflow(struct sock *sk)
+{
+#ifndef ENGINE_BCC
+	if (FIELD_EXISTS(TCP_SOCK(sk)->is_mptcp) && READ(TCP_SOCK(sk)->is_mptcp)) {
+		struct mptcp_subflow_context *subflow = READ(CONNECTION_SOCK(sk)->icsk_ulp_data);
+		struct sock *first = first_subflow(READ(subflow->conn));
+
+		return first == sk ? NULL : first;
+	}
+#endif
+	return NULL;
+}
+
+/* The namespace's ephemeral ports: the highest in the upper half, the lowest in the lower. */
+INLINE u32 local_port_range(struct net *net)
+{
+	u32 range[2] = {};
+
+#ifdef ENGINE_BCC
+	bpf_probe_read_kernel(range, sizeof(net->ipv4.ip_local_ports.range),
+			      &net->ipv4.ip_local_ports.range);
+#else
+	struct net___port_word *packed = (void *)net;
+
+	if (FIELD_EXISTS(packed->ipv4.ip_local_ports.range))
+		range[0] = READ(packed->ipv4.ip_local_ports.range);
+	else
+		READ_INTO(range, ((struct net___port_pair *)net)->ipv4.ip_local_ports.range);
+#endif
+	return range[1] << 16 | range[0];
+}
