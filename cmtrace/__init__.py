@@ -1,0 +1,1 @@
+"""Traces TCP and RDMA connections."""

@@ -1,0 +1,58 @@
+"""What a source hands to a view: events one by one, or as the kernel has counted them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+from cmtrace.buckets import bucket_of
+from cmtrace.events import Accept, Connect, Event
+
+
+class Timing(NamedTuple):
+    """Durations of one phase that fell in one bucket, for events like `event`."""
+
+    event: Event
+    phase: str
+    bucket_ns: int
+    samples: int
+    sum_ns: int
+    max_ns: int
+    other: bool = False
+
+
+class Batch(msgspec.Struct):
+    """A counted event has a `count`, no durations, and only the fields that were asked for."""
+
+    events: list[Event] = []
+    #: Counted events for which the kernel's table had no room. They have only their outcome.
+    other: list[Event] = []
+    #: The durations of counted events.
+    counted_timings: list[Timing] = []
+
+    def timings(self) -> Iterator[Timing]:
+        yield from self.counted_timings
+        for event in self.events:
+            for phase, ns in durations(event).items():
+                yield Timing(event, phase, bucket_of(ns), 1, ns, ns)
+
+
+def durations(event: Event) -> dict[str, int]:
+    """Every set-up time that an event holds, by phase."""
+    if isinstance(event, Accept):
+        return {} if event.queue_ns is None else {"accept_queue": event.queue_ns}
+    if not isinstance(event, Connect):
+        return {}
+    wholes = {
+        "handshake": event.handshake_ns,
+        "setup": event.setup_ns,
+        "runqueue": event.runqueue_ns,
+    }
+    return (event.phases_ns or {}) | {name: ns for name, ns in wholes.items() if ns is not None}
+
+
+class View(Protocol):
+    def add(self, batch: Batch) -> None:
+        """A live source calls this several times a second, even with nothing to add."""
+
+    def finish(self) -> None: ...

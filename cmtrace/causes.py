@@ -1,0 +1,151 @@
+"""Every cause, once. Events, `cmtrace explain` and docs/causes.md all draw on this table."""
+
+from typing import NamedTuple
+
+
+class Cause(NamedTuple):
+    name: str
+    protocols: tuple[str, ...]
+    #: What the application may be told.
+    errnos: tuple[str, ...]
+    meaning: str
+    check: str
+
+
+# fmt: off
+_TABLE = [
+    # A connection does not open.
+    ("no_listener", "tcp rdma", "ECONNREFUSED",
+     "nothing listens on that address and port",
+     "Is the service running, and bound to this address? Run `ss -ltnp` on the server, or "
+     "`rdma resource show cm_id` for RDMA."),
+    ("refused", "tcp", "ECONNREFUSED ECONNRESET",
+     "the request was answered with a reset, and this host has no evidence of why",
+     "Run cmtrace on the server. If it shows nothing, a firewall or balancer on the way sent "
+     "the reset."),
+    ("firewall_reject", "tcp", "ECONNREFUSED EHOSTUNREACH ENETUNREACH EACCES",
+     "netfilter discarded the request and answered with a reset or an ICMP error",
+     "Look for a reject rule in `nft list ruleset` or `iptables-save`. Kubernetes adds one for "
+     "a service with no endpoints."),
+    ("firewall_drop", "tcp", "ETIMEDOUT EPERM",
+     "netfilter discarded the packet, by a rule or in connection tracking",
+     "Look at the counters in `nft list ruleset` or `iptables-save -c`, and at `conntrack -S`."),
+    ("icmp_error", "tcp", "EHOSTUNREACH ENETUNREACH ECONNREFUSED EACCES",
+     "a router or the peer answered with an ICMP error",
+     "Look at the routes and firewall of the sender; `tracepath` finds it."),
+    ("no_neighbor", "tcp rdma", "EHOSTUNREACH ETIMEDOUT",
+     "the peer or next hop did not answer ARP or neighbour discovery",
+     "Is it up, and on this link and VLAN? `ip neigh` shows it as FAILED."),
+    ("no_route", "tcp rdma", "ENETUNREACH EHOSTUNREACH",
+     "this host has no usable route to the address",
+     "Run `ip route get ADDRESS` in the process's namespace."),
+    ("ports_exhausted", "tcp", "EADDRNOTAVAIL EADDRINUSE",
+     "no local port was free",
+     "Count sockets with `ss -s`. Reuse connections, or widen net.ipv4.ip_local_port_range."),
+    ("address_in_use", "tcp rdma", "EADDRINUSE EADDRNOTAVAIL",
+     "another socket holds that address and port",
+     "Find the holder with `ss -tanp`. A server that restarts needs SO_REUSEADDR to get past "
+     "its old connections."),
+    ("address_unavailable", "tcp", "EADDRNOTAVAIL",
+     "this host has no such local address",
+     "Compare with `ip address` in the process's namespace. A new IPv6 address is unusable "
+     "while it is tentative."),
+    ("not_permitted", "tcp", "EACCES EPERM",
+     "the kernel did not allow the call",
+     "A port below 1024 needs CAP_NET_BIND_SERVICE. Otherwise look for a prohibit route, a "
+     "cgroup BPF program, or an SELinux or AppArmor denial."),
+    ("accept_queue_full", "tcp rdma", "ETIMEDOUT",
+     "the listener's queue was full: the server does not accept fast enough",
+     "Is the server stalled or short of workers? For bursts, raise its backlog and "
+     "net.core.somaxconn."),
+    ("syn_queue_full", "tcp", "ETIMEDOUT",
+     "the listener had too many half-open connections, and SYN cookies are off",
+     "Set net.ipv4.tcp_syncookies=1, and see who leaves them with `ss -tn state syn-recv`."),
+    ("conntrack_full", "tcp", "ETIMEDOUT",
+     "the connection tracking table was full",
+     "Compare net.netfilter.nf_conntrack_count with nf_conntrack_max. Raise the limit, or "
+     "shorten the time-outs."),
+    ("fd_limit", "tcp", "EMFILE ENFILE",
+     "the server has no file descriptor left for the connection",
+     "Compare /proc/PID/fd with /proc/PID/limits. Fix the leak, or raise LimitNOFILE."),
+    ("rp_filter", "tcp", "ETIMEDOUT",
+     "the reverse path filter dropped the packet: the route back uses another device",
+     "Run `ip route get SOURCE` on the receiver. Fix the route, or set rp_filter to 2."),
+    ("auth_mismatch", "tcp", "ETIMEDOUT",
+     "the TCP-MD5 or TCP-AO signature was wrong, missing or unexpected",
+     "Compare the keys, and the peer address that each is set for, on both ends."),
+    ("kernel_drop", "tcp", "ETIMEDOUT",
+     "the kernel dropped the packet for another reason",
+     "The detail has the kernel's name for it, from enum skb_drop_reason."),
+    ("no_reply", "tcp rdma", "ETIMEDOUT",
+     "the request went out and nothing came back",
+     "Run cmtrace on the peer. If it shows nothing, the peer is down, or something on the way "
+     "drops the request."),
+    ("abandoned", "tcp rdma", "",
+     "the application gave up, or died, before any answer came",
+     "Compare its connect time-out with the round trip, and run cmtrace on the peer."),
+
+    # A TCP connection ends badly.
+    ("peer_reset", "tcp", "ECONNRESET EPIPE",
+     "the peer, or something on the way, reset the connection",
+     "Run cmtrace on the peer. After a long silence, suspect the idle time-out of a NAT or "
+     "balancer, and send keepalives."),
+    ("unread_data", "tcp", "",
+     "the application closed with data unread, so the kernel sent a reset",
+     "Read to the end before closing. A server that answers early must drain the request."),
+    ("linger_abort", "tcp", "",
+     "the application closed with SO_LINGER set to zero, which sends a reset",
+     "Health checks and proxies do so on purpose. Unsent data is lost."),
+    ("never_accepted", "tcp", "",
+     "the listener closed while this connection waited in its queue",
+     "A restart that keeps the listening socket open avoids it. With SO_REUSEPORT, set "
+     "net.ipv4.tcp_migrate_req=1."),
+    ("data_after_close", "tcp", "EPIPE ECONNRESET",
+     "data was sent to an end that had already closed",
+     "A pool that reuses connections should drop idle ones sooner than the server does."),
+    ("keepalive_timeout", "tcp", "ETIMEDOUT",
+     "an idle connection's keepalive probes went unanswered",
+     "The peer is gone, or a firewall or NAT forgot the connection. Probe sooner than it does."),
+    ("retransmit_timeout", "tcp", "ETIMEDOUT EHOSTUNREACH",
+     "data was never acknowledged",
+     "The peer or the path is gone. If only large writes hang, check the path's MTU."),
+    ("destroyed", "tcp", "ECONNABORTED",
+     "another process destroyed the socket",
+     "`ss -K` does so, as do some network agents when a backend goes away."),
+    ("local_abort", "tcp", "",
+     "this end cut the connection short for another reason",
+     "The application disconnected the socket, or the kernel was short of memory or had too "
+     "many orphans: see TcpExtTCPAbortOnMemory in `nstat`."),
+
+    # RDMA alone.
+    ("consumer_reject", "rdma", "ECONNREFUSED",
+     "the application or kernel service at the other end refused the connection",
+     "Read its log. The detail has its reason, for NVMe-oF, RDS and SRP."),
+    ("listener_mismatch", "rdma", "ECONNREFUSED",
+     "the port has a listener, but for another address, family or QP type",
+     "Compare the address with `rdma resource show cm_id` on the server."),
+    ("stale_connection", "rdma", "ECONNREFUSED",
+     "the peer still has a connection with this QP number or communication id",
+     "It follows a crash or a quick restart. The reject clears the old connection, so try again."),
+    ("no_rdma_device", "rdma", "ENODEV",
+     "the route to that address uses an interface with no RDMA device",
+     "Compare `ip route get ADDRESS` with `rdma link`."),
+    ("neighbor_changed", "rdma", "ETIMEDOUT",
+     "the peer's MAC address changed, so the kernel gave the connection up; nothing timed out",
+     "Look for a failover, or for two hosts with one address, with `ip monitor neigh`."),
+    ("device_removed", "rdma", "ENODEV",
+     "the RDMA device went away",
+     "Look in `dmesg` for a driver reload, firmware reset or deleted link."),
+    ("disconnect_timeout", "rdma", "ETIMEDOUT",
+     "the peer never answered the request to disconnect",
+     "The peer or the path went away first. Check the port's state on both ends."),
+    ("rejected", "rdma", "ECONNREFUSED",
+     "the peer's connection manager refused for another reason",
+     "Run `cmtrace explain rej NUMBER` with the event's reject reason."),
+]
+# fmt: on
+
+CAUSES = {
+    name: Cause(name, tuple(protocols.split()), tuple(errnos.split()), meaning, check)
+    for name, protocols, errnos, meaning, check in _TABLE
+}
