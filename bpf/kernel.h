@@ -51,6 +51,7 @@ struct task_struct {
 	int tgid;
 	char comm[16];
 	struct task_struct *group_leader;
+	struct task_struct *real_parent;
 	struct pid *thread_pid;
 	const struct cred *real_cred;
 	struct signal_struct *signal;

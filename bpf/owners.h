@@ -23,6 +23,13 @@ struct cgroup_path {
 	char text[512];
 };
 
+/* A process's parent, that one's parent, and so on. */
+struct lineage {
+	u32 pids[16];
+};
+
+/* By pid, for recordings: the process may be gone before Python can look in /proc. */
+DEFINE_MAP(lineages, LRU_HASH, 1 << 12, u32, struct lineage);
 /* The processes that --pid covers. The value is whether their children are covered too. */
 DEFINE_MAP(followed, HASH, 1 << 16, u32, u8);
 /* By id and by path: the bits of FILTER_CGROUP and FILTER_CONTAINER that a cgroup satisfies. A
@@ -103,6 +110,22 @@ INLINE void kernel_owner(struct owner *owner, const char *name)
 		owner->flags |= OWNER_WANTED;
 }
 
+SUBPROGRAM int note_lineage(u64 task_address, u32 pid)
+{
+	struct task_struct *task = (void *)task_address;
+	struct task_struct *parent = READ(task->real_parent);
+	struct lineage *lineage = map_find_or_make(lineages, &pid);
+
+	if (!lineage || lineage->pids[0] == visible_pid(parent))
+		return 0;
+#pragma nounroll
+	for (u32 i = 0; i < sizeof(lineage->pids) / sizeof(u32); i++) {
+		lineage->pids[i] = visible_pid(parent); /* 0 from the idle task, its own parent, on */
+		parent = READ(parent->real_parent);
+	}
+	return 0;
+}
+
 INLINE void task_owner(struct owner *owner, struct task_struct *task)
 {
 	if (READ(task->flags) & PF_KTHREAD) {
@@ -120,6 +143,8 @@ INLINE void task_owner(struct owner *owner, struct task_struct *task)
 	owner->uid = READ(credentials->uid.val);
 	owner->cgroup = id_of_cgroup(READ(cgroups->dfl_cgrp));
 	owner->flags = OWNER_PROCESS | (process_matches(owner) ? OWNER_WANTED : 0);
+	if (SETTINGS.ancestors && owner->flags & OWNER_WANTED)
+		note_lineage((u64)task, owner->pid);
 }
 
 INLINE bool owner_wanted(const struct owner *owner, u32 netns)

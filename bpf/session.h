@@ -23,6 +23,7 @@ struct settings {
 	u8 only_failed;
 	u8 only_problems;
 	u8 ip_version;
+	u8 ancestors;
 	u8 call_hooks; /* something sees the socket calls return */
 	u8 phases;
 	u8 counting; /* events go to a table, not to the ring */

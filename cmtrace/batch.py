@@ -29,6 +29,8 @@ class Batch(msgspec.Struct):
     other: list[Event] = []
     #: The durations of counted events.
     counted_timings: list[Timing] = []
+    #: Set on the last batch of each --interval, to the time at which the interval ended.
+    interval_end: str | None = None
 
     def timings(self) -> Iterator[Timing]:
         yield from self.counted_timings

@@ -59,7 +59,7 @@ class Event(_Extras):
     event: ClassVar[str]
 
     time: str
-    proto: str
+    proto: str | None
     conn: int | None
     pid: int | None
     comm: str | None
@@ -162,7 +162,8 @@ class Lost(Event, tag="lost"):
 
 AnyEvent = Listen | Connect | Accept | Reject | Close | State | Message | Call | Lost
 TYPES: dict[str, type[Event]] = {
-    kind.event: kind for kind in (Listen, Connect, Accept, Reject, Close, State, Message, Call, Lost)
+    kind.event: kind
+    for kind in (Listen, Connect, Accept, Reject, Close, State, Message, Call, Lost)
 }
 KINDS = tuple(kind for kind in TYPES if kind != "lost")
 DEFAULT_KINDS = ("listen", "connect", "accept", "reject", "close")

@@ -4,6 +4,11 @@ import msgspec
 
 ENGINES = ("auto", "libbpf", "bcc")
 HOOKS = ("auto", "fentry", "kprobe", "syscall", "tracepoint")
+#: The fields by which the kernel can count.
+COUNTABLE = frozenset(
+    "event proto host role port pid comm uid cgroup container pod_uid netns laddr lport raddr rport "
+    "ok errno cause closed_by old_state new_state message direction".split()
+)
 
 
 class Counting(msgspec.Struct, frozen=True):
@@ -12,6 +17,8 @@ class Counting(msgspec.Struct, frozen=True):
     #: The event fields that the view groups by. The outcome's fields are always kept.
     fields: tuple[str, ...]
     timing: bool = False
+    #: The table's capacity. It is emptied each second.
+    rows: int = 1 << 15
 
 
 class Options(msgspec.Struct, frozen=True):

@@ -139,7 +139,10 @@ def netns(text: str) -> int:
         if isinstance(error, PermissionError):
             raise BadValue(f"cannot read the namespace {text!r}: give its inode number") from None
     else:
-        if stat.S_ISREG(status.st_mode) and status.st_dev == Path("/proc/self/ns/net").stat().st_dev:
+        if (
+            stat.S_ISREG(status.st_mode)
+            and status.st_dev == Path("/proc/self/ns/net").stat().st_dev
+        ):
             return status.st_ino
     raise BadValue(
         f"{text!r} is not a network namespace: give a name from `ip netns`, "

@@ -54,9 +54,9 @@ INLINE struct conn *new_conn(struct sock *sk, enum role role, u64 now)
 	return conn;
 }
 
-INLINE void find_older_owner(struct conn *conn, struct sock *sk)
+INLINE void find_older_owner(struct conn *conn)
 {
-	u32 inode = conn->inode = inode_of(sk);
+	u32 inode = conn->inode;
 	struct owner *owner = map_find(inode_owners, &inode);
 
 	if (owner) {
@@ -83,7 +83,8 @@ INLINE struct conn *adopt(struct sock *sk, int state)
 	conn->place = place;
 	conn->placed = true;
 	conn->opened = state != TCP_SYN_SENT && state != TCP_SYN_RECV;
-	find_older_owner(conn, sk);
+	conn->inode = inode_of(sk);
+	find_older_owner(conn);
 	if (server && !conn->inode && !has_flag(sk, SOCK_DEAD))
 		listener_owner(&conn->owner, &place); /* it waits to be accepted */
 	return conn;

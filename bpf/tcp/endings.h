@@ -89,6 +89,7 @@ INLINE void report_close(struct record *record, struct conn *conn, struct sock *
 
 	if (error || aborted(sk, old, fin_received, orphaned)) {
 		verdict->error = error;
+		verdict->states = old << 4 | TCP_CLOSE;
 		verdict->signs |= signs_of_failure(totals, sk, old);
 		if (!READ(sk->sk_socket))
 			verdict->signs |= SIGN_ORPHANED | (orphaned ? 0 : SIGN_NOT_ACCEPTED);

@@ -50,6 +50,7 @@ INLINE void begin_listen(struct record *record, struct sock *sk, u64 now)
 		register_listener(sk, conn->inode, record);
 	if (!hold(record, conn, sk))
 		COUNT(untracked);
+	note_listener_change();
 }
 
 INLINE void begin_child(struct sock *sk, u64 now)
@@ -66,7 +67,7 @@ INLINE void begin_child(struct sock *sk, u64 now)
 
 	if (conn && parent) {
 		if (!parent->owner.flags)
-			find_older_owner(parent, listener); /* adopted before Python had read /proc */
+			find_older_owner(parent); /* adopted before Python had read /proc */
 		conn->owner = parent->owner;
 	}
 }
@@ -151,6 +152,8 @@ INLINE void advance(struct record *record, struct conn *conn, struct sock *sk, i
 	/* Two ends that connect to each other at once both pass through SYN_RECV. */
 	bool opening = !conn->opened && new != TCP_SYN_RECV;
 
+	if (!conn->began_ns && !conn->owner.flags && conn->inode)
+		find_older_owner(conn); /* adopted before Python had read /proc */
 	place_conn(record, conn, sk);
 	emit_state(record, conn, old, new, now, since(conn->changed_ns, now));
 	conn->changed_ns = now;

@@ -1,0 +1,66 @@
+"""What `cmtrace explain` knows of causes, errnos and TCP's states."""
+
+import errno
+import os
+from typing import NamedTuple
+
+from cmtrace.causes import CAUSES, Cause
+
+
+class Entry(NamedTuple):
+    title: str
+    meaning: str
+    check: str = ""
+
+
+# fmt: off
+TCP_STATES = {
+    "LISTEN": ("waiting for connections",
+               "`ss -ltn` shows the accept queue's depth as Recv-Q and its limit as Send-Q."),
+    "SYN_SENT": ("this end has sent a SYN and waits for the answer",
+                 "If it lasts a second or more, packets are lost: run `cmtrace --problems`."),
+    "SYN_RECV": ("this end has answered a SYN and waits for the last ACK",
+                 "Many of them mean a SYN flood, a broken path back, or a full accept queue."),
+    "NEW_SYN_RECV": ("the kernel's light form of SYN_RECV, before a socket exists",
+                     "`ss` shows it as SYN-RECV."),
+    "ESTABLISHED": ("open in both directions",
+                    "It does not prove that the peer is alive: only data or keepalives do."),
+    "FIN_WAIT1": ("this end has closed, and its FIN is not yet acknowledged",
+                  "If it lasts, the peer is gone or has stopped reading."),
+    "FIN_WAIT2": ("this end has closed, and waits for the peer to close too",
+                  "If it lasts, the peer's application has not closed its socket."),
+    "CLOSE_WAIT": ("the peer has closed, and this application has not",
+                   "Many of them mean that the application leaks sockets."),
+    "LAST_ACK": ("both ends have closed, the peer first; this end waits for the last ACK",
+                 "If it lasts, the peer is gone or a firewall forgot the connection."),
+    "CLOSING": ("both ends closed at the same moment", "It is harmless and brief."),
+    "TIME_WAIT": ("closed; the kernel keeps the tuple for a minute, to absorb stray packets",
+                  "It matters only when ports run out. The socket itself goes to CLOSE."),
+    "CLOSE": ("no connection: a socket's first and last state",
+              "The close or connect event at the same moment says how it ended."),
+}
+# fmt: on
+
+
+def _of_cause(cause: Cause) -> Entry:
+    protocols = " and ".join(cause.protocols).upper()
+    return Entry(f"{cause.name} ({protocols})", cause.meaning, cause.check)
+
+
+def lookup(word: str) -> list[Entry]:
+    """An errno comes with each cause that can lie behind it."""
+    name = word.upper().replace("-", "_")
+    if cause := CAUSES.get(name.lower()):
+        return [_of_cause(cause)]
+    if (state := name.removeprefix("TCP_").replace("WAIT_", "WAIT")) in TCP_STATES:
+        return [Entry(f"{state} (a TCP state)", *TCP_STATES[state])]
+
+    numbers = {name: number for number, name in errno.errorcode.items()}
+    digits = word.removeprefix("-")
+    number = int(digits) if digits.isdecimal() and len(digits) < 5 else numbers.get(name)
+    if number is None or number not in errno.errorcode:
+        return []
+    name = errno.errorcode[number]
+    causes = [_of_cause(cause) for cause in CAUSES.values() if name in cause.errnos]
+    check = "It has the causes below; a trace says which." if causes else ""
+    return [Entry(f"{name} (errno {number})", os.strerror(number).lower(), check), *causes]

@@ -1,0 +1,1 @@
+"""Loads, attaches and reads BPF programs. Knows no protocol."""

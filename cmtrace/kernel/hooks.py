@@ -1,0 +1,88 @@
+"""The kinds of hook, and how a loaded program is attached to each.
+
+Every attachment is a descriptor, so the kernel undoes it however the tracer dies.
+"""
+
+import errno
+import fcntl
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from cmtrace.errors import Unavailable
+from cmtrace.kernel import tracefs
+from cmtrace.kernel.syscalls import Bpf, Buffer, bpf, buffer, pack, syscall
+
+KPROBE_SOURCE = Path("/sys/bus/event_source/devices/kprobe")
+_PERF_TYPE_TRACEPOINT, _PERF_CLOEXEC, _PERF_SET_BPF = 2, 8, 0x40042408
+
+#: The kernel's program type for each kind. A "request" is run by us, and attached to nothing.
+PROGRAM_TYPES = {"kprobe": 2, "kretprobe": 2, "sys_enter": 5, "sys_exit": 5}
+PROGRAM_TYPES |= {"tracepoint": 17, "request": 17, "fentry": 26, "fexit": 26}
+#: The entry and return kinds of each choice of --hooks that sees calls.
+CALL_KINDS = {
+    "fentry": ("fentry", "fexit"),
+    "kprobe": ("kprobe", "kretprobe"),
+    "syscall": ("sys_enter", "sys_exit"),
+}
+
+
+class Hook(NamedTuple):
+    kind: str
+    target: str
+    #: What goes unseen if this kernel lacks the hook. None makes it required.
+    without: str | None = None
+    #: For a second program on a tracepoint, which takes the runs that the first one misses.
+    stand_in: str | None = None
+
+    @property
+    def program(self) -> str:
+        return f"{self.stand_in or self.target}__{self.kind}"
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.target}"
+
+
+def refusal(hook: Hook, error: OSError) -> Unavailable:
+    if error.errno in (errno.ENOENT, errno.ESRCH):
+        return Unavailable(f"this kernel has no {hook}", "use a kernel that has, or other --hooks")
+    return Unavailable(
+        f"the kernel refuses {hook} ({error.strerror})",
+        "run as root, or use other --hooks; `cmtrace doctor` lists what works",
+    )
+
+
+def require_kprobes() -> None:
+    if not KPROBE_SOURCE.exists():
+        raise Unavailable(
+            "this kernel has no kprobes", "use one with CONFIG_KPROBE_EVENTS, or other --hooks"
+        )
+
+
+def _attach_to_perf_event(program: int, source: int, config: int, name: Buffer | int = 0) -> int:
+    attributes = pack("IIQ40xQQ", source, 72, config, name, 0)
+    # The event is opened on one CPU, but its program runs on all.
+    event = syscall(
+        "perf_event_open", attributes, -1, min(os.sched_getaffinity(0)), -1, _PERF_CLOEXEC
+    )
+    try:
+        fcntl.ioctl(event, _PERF_SET_BPF, program)
+    except OSError:
+        os.close(event)
+        raise
+    return event
+
+
+def attach(hook: Hook, program: int) -> int:
+    name = buffer(hook.target.encode() + b"\0")
+    match hook.kind:
+        case "tracepoint":
+            return bpf(Bpf.RAW_TRACEPOINT_OPEN, "QI", name, program)
+        case "fentry" | "fexit":
+            return bpf(Bpf.RAW_TRACEPOINT_OPEN, "QI", 0, program)
+        case "kprobe" | "kretprobe":
+            source = int((KPROBE_SOURCE / "type").read_text())
+            return _attach_to_perf_event(program, source, hook.kind == "kretprobe", name)
+        case _:
+            number = int(tracefs.read(f"events/syscalls/{hook.kind}_{hook.target}/id"))
+            return _attach_to_perf_event(program, _PERF_TYPE_TRACEPOINT, number)

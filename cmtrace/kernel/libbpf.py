@@ -1,0 +1,155 @@
+"""The default engine: the system's libbpf fits our compiled objects to the running kernel."""
+
+import ctypes
+import os
+from collections.abc import Mapping, Sequence
+from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
+from functools import cache
+
+from cmtrace.errors import Unavailable
+from cmtrace.kernel.btf import KERNEL_BTF
+from cmtrace.kernel.hooks import PROGRAM_TYPES, Hook, attach, refusal, require_kprobes
+from cmtrace.kernel.maps import Map
+from cmtrace.kernel.objects import BpfObject
+from cmtrace.kernel.syscalls import Bpf, bpf, buffer, libc
+
+LIBRARY = "libbpf.so.1"
+_SIGNATURES: dict[str, tuple[type | None, ...]] = {
+    "bpf_object__open_file": (c_void_p, c_char_p, c_void_p),
+    "bpf_object__load": (c_int, c_void_p),
+    "bpf_object__close": (None, c_void_p),
+    "bpf_object__find_map_by_name": (c_void_p, c_void_p, c_char_p),
+    "bpf_object__find_program_by_name": (c_void_p, c_void_p, c_char_p),
+    "bpf_object__next_program": (c_void_p, c_void_p, c_void_p),
+    "bpf_map__reuse_fd": (c_int, c_void_p, c_int),
+    "bpf_map__set_initial_value": (c_int, c_void_p, c_char_p, c_size_t),
+    "bpf_program__set_autoload": (c_int, c_void_p, c_bool),
+    "bpf_program__set_attach_target": (c_int, c_void_p, c_int, c_char_p),
+    "bpf_program__fd": (c_int, c_void_p),
+    "libbpf_version_string": (c_char_p,),
+}
+_WARNING = 0
+_TRACE_FENTRY = 24
+_RETURN_ZERO = bytes.fromhex("b700000000000000 9500000000000000")
+
+_warnings: list[str] = []
+
+
+@ctypes.CFUNCTYPE(c_int, c_int, c_char_p, c_void_p)  # type: ignore[untyped-decorator]
+def _keep_warning(level: int, template: bytes, arguments: int) -> int:
+    if level == _WARNING:
+        size = libc.vasprintf(ctypes.byref(text := c_char_p()), template, c_void_p(arguments))
+        if size >= 0:
+            _warnings.extend((text.value or b"").decode(errors="replace").splitlines()[-6:])
+            libc.free(text)
+    return 0
+
+
+@cache
+def library() -> ctypes.CDLL:
+    try:
+        loaded = ctypes.CDLL(LIBRARY, use_errno=True)
+    except OSError:
+        raise Unavailable(
+            f"needs {LIBRARY}", "install libbpf1 (Debian, Ubuntu) or libbpf (Fedora, RHEL)"
+        ) from None
+    for name, (result, *arguments) in _SIGNATURES.items():
+        getattr(loaded, name).restype = result
+        getattr(loaded, name).argtypes = arguments
+    return loaded
+
+
+def require_btf() -> None:
+    if not KERNEL_BTF.exists():
+        raise Unavailable(
+            f"this kernel has no BTF at {KERNEL_BTF}",
+            "use --engine bcc, or a kernel with CONFIG_DEBUG_INFO_BTF",
+        )
+
+
+def _try_fentry() -> None:
+    """An empty program is refused far sooner than a whole object."""
+    hook = Hook("fentry", "tcp_v4_connect")
+    target = library().libbpf_find_vmlinux_btf_id(hook.target.encode(), _TRACE_FENTRY)
+    try:
+        _check(target)
+        head = (PROGRAM_TYPES["fentry"], 2, buffer(_RETURN_ZERO), buffer(b"Dual BSD/GPL\0"))
+        program = bpf(Bpf.PROG_LOAD, "IIQQ44xI36xI", *head, _TRACE_FENTRY, target)
+        try:
+            os.close(attach(hook, program))
+        finally:
+            os.close(program)
+    except OSError as error:
+        raise refusal(Hook("fentry", "programs"), error) from None
+
+
+def _check(result: int) -> None:
+    if result < 0:
+        raise OSError(-result, os.strerror(-result))
+
+
+class Libbpf:
+    name = "libbpf"
+
+    def __init__(self) -> None:
+        require_btf()
+        self._lib = library()
+
+    def require(self, hooks: str) -> None:
+        if hooks == "fentry":
+            _try_fentry()
+        elif hooks == "kprobe":
+            require_kprobes()
+
+    def load(
+        self, source: BpfObject, hooks: Sequence[Hook], maps: Mapping[str, Map], settings: bytes
+    ) -> dict[Hook, int | OSError]:
+        lib = self._lib
+        _warnings.clear()
+        earlier_printer = self._set_printer(_keep_warning)
+        handle = lib.bpf_object__open_file(bytes(source.path), None)
+        try:
+            _check(0 if handle else -ctypes.get_errno())
+            for name, shared in maps.items():
+                _check(lib.bpf_map__reuse_fd(self._map(handle, name), shared.fd))
+            constants = self._map(handle, ".rodata")
+            _check(lib.bpf_map__set_initial_value(constants, settings, len(settings)))
+            programs = self._choose_programs(handle, hooks)
+            _check(lib.bpf_object__load(handle))
+            return {
+                hook: found if isinstance(found, OSError) else os.dup(lib.bpf_program__fd(found))
+                for hook, found in programs.items()
+            }
+        except OSError as error:
+            said = "".join(f"\n  {line}" for line in _warnings[:12])
+            raise Unavailable(
+                f"the kernel refuses the {source.name} probes ({error.strerror})",
+                f"run `cmtrace doctor`, or try other --hooks{said}",
+            ) from None
+        finally:
+            lib.bpf_object__close(handle)
+            self._set_printer(earlier_printer)
+
+    def _set_printer(self, printer: object) -> c_void_p:
+        self._lib.libbpf_set_print.restype = c_void_p
+        return c_void_p(self._lib.libbpf_set_print(printer))
+
+    def _map(self, handle: int, name: str) -> int:
+        return int(self._lib.bpf_object__find_map_by_name(handle, name.encode()))
+
+    def _choose_programs(self, handle: int, hooks: Sequence[Hook]) -> dict[Hook, int | OSError]:
+        lib, program = self._lib, None
+        while program := lib.bpf_object__next_program(handle, program):
+            lib.bpf_program__set_autoload(program, False)
+
+        chosen: dict[Hook, int | OSError] = {}
+        for hook in hooks:
+            program = lib.bpf_object__find_program_by_name(handle, hook.program.encode())
+            try:
+                if hook.kind in ("fentry", "fexit"):
+                    _check(lib.bpf_program__set_attach_target(program, 0, hook.target.encode()))
+                _check(lib.bpf_program__set_autoload(program, True))
+                chosen[hook] = program
+            except OSError as error:
+                chosen[hook] = error
+        return chosen

@@ -1,0 +1,182 @@
+"""The live source: runs each protocol's tracer, and gives their events in batches."""
+
+import os
+import select
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from operator import attrgetter
+from typing import NamedTuple
+
+from cmtrace import matching
+from cmtrace.batch import Batch
+from cmtrace.errors import Unavailable
+from cmtrace.events import NS_PER_S, Lost, make
+from cmtrace.filters import Filters
+from cmtrace.kernel.session import Session
+from cmtrace.kernel.syscalls import wait_for_running_programs
+from cmtrace.options import Options
+from cmtrace.tcp.tracer import TcpTracer
+from cmtrace.tracer import Tracer
+
+POLL_NS = 100_000_000
+SWEEP_NS = NS_PER_S
+_RDMA_MODULE = "/sys/module/ib_cm"
+
+
+class Health(NamedTuple):
+    #: Events that passed the filters and found the ring full.
+    lost: int
+    #: Entries that a full map refused.
+    untracked: int
+    #: Runs of a program that the kernel skipped.
+    missed: int
+
+
+class Live:
+    """The probes are attached when this is made, and no event is missed from then on."""
+
+    def __init__(self, filters: Filters, options: Options) -> None:
+        self.tracers: list[Tracer] = []
+        self.notes: list[str] = []
+        self._cause_tests = list(matching.cause_tests(filters))
+        self._lost = 0
+        self._stopping = False
+        self._ready: list[Batch] = []
+        self._readers: dict[int, Callable[[], None]] = {}
+        with ExitStack() as stack:
+            self.session = Session(filters, options)
+            stack.callback(self.session.close)
+            self._poller = stack.enter_context(select.epoll())
+            self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            stack.callback(os.close, self._wake)
+            self._poller.register(self._wake, select.EPOLLIN | select.EPOLLET)
+            for tracer in self._open_tracers(filters):
+                stack.callback(tracer.close)
+                self.tracers.append(tracer)
+                self.notes += tracer.notes
+                # Edge-triggered, so that a ring with a few records in it does not end the wait.
+                self._poller.register(tracer.ring.fd, select.EPOLLIN | select.EPOLLET)
+            self._resources = stack.pop_all()
+        self.session.state.enabled = not options.paused
+
+    def __enter__(self) -> "Live":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stopping = True
+        self._resources.close()
+
+    def stop(self) -> None:
+        """Ends batches() once it has given all that is pending. Safe in a handler or a thread."""
+        if not self._stopping:
+            self._stopping = True
+            os.eventfd_write(self._wake, 1)
+
+    def watch(self, fd: int, on_readable: Callable[[], None]) -> None:
+        """Has batches() serve another descriptor while it waits."""
+        self._readers[fd] = on_readable
+        self._poller.register(fd, select.EPOLLIN)
+
+    def unwatch(self, fd: int) -> None:
+        del self._readers[fd]
+        with suppress(ValueError):
+            self._poller.unregister(fd)
+
+    def switch(self, enabled: bool) -> None:
+        """Pauses or resumes. It has taken effect on every CPU when this returns."""
+        was_enabled = bool(self.session.state.enabled)
+        if enabled == was_enabled:
+            return
+        for tracer in self.tracers:
+            tracer.release()
+        self.session.state.enabled = enabled
+        wait_for_running_programs()
+        self._ready.append(self._sweep(was_enabled))
+
+    def health(self) -> Health:
+        state = self.session.state
+        return Health(state.lost, state.untracked, self.session.missed_runs())
+
+    def batches(
+        self, interval_ns: int | None = None, duration_ns: int | None = None
+    ) -> Iterator[Batch]:
+        """With `interval_ns`, a batch with `interval_end` follows all events of each interval."""
+        started = time.monotonic_ns()
+        never = 1 << 63
+        sweep_at, end_at = started + SWEEP_NS, started + (duration_ns or never)
+        interval_at = started + (interval_ns or never)
+        while not self._stopping:
+            self._wait(min(sweep_at, interval_at, end_at))
+            yield from self.pending()
+            now = time.monotonic_ns()
+            if now >= end_at:
+                break
+            if now >= min(sweep_at, interval_at):
+                batch = self._sweep(bool(self.session.state.enabled))
+                sweep_at = now + SWEEP_NS
+                if interval_ns and now >= interval_at:
+                    batch.interval_end = self.session.clock.text(now)
+                    interval_at += (1 + (now - interval_at) // interval_ns) * interval_ns
+                yield batch
+        self.switch(False)
+        yield from self.pending()
+
+    def pending(self) -> Iterator[Batch]:
+        """What the rings hold now, in at least one batch. Later records cannot prolong it."""
+        self.session.clock.follow_steps()
+        due = [(tracer.ring, tracer.ring.produced()) for tracer in self.tracers]
+        while True:
+            batch = Batch()
+            for tracer in self.tracers:
+                tracer.read(batch)
+            yield self._finish(batch)
+            if all(ring.consumed() >= position for ring, position in due):
+                break
+        while self._ready:
+            yield self._ready.pop(0)
+        if lost := self.session.state.lost - self._lost:
+            self._lost += lost
+            yield Batch([make(Lost, time=self.session.clock.now(), ok=False, count=lost)])
+
+    def _open_tracers(self, filters: Filters) -> Iterator[Tracer]:
+        wanted = filters.proto or ("tcp", "rdma")
+        rdma_named = "rdma" in filters.proto or bool(filters.device)
+        if "tcp" in wanted and not filters.device:
+            yield TcpTracer(self.session)
+        if rdma_named or ("rdma" in wanted and os.access(_RDMA_MODULE, os.F_OK)):
+            from cmtrace.rdma.tracer import RdmaTracer
+
+            try:
+                yield RdmaTracer(self.session)
+            except Unavailable as error:
+                if rdma_named:
+                    raise
+                self.notes.append(f"RDMA is not traced: {error}")
+
+    def _wait(self, until_ns: int) -> None:
+        crowded = any(tracer.ring.crowded() for tracer in self.tracers)
+        timeout_ns = 0 if crowded else min(max(until_ns - time.monotonic_ns(), 0), POLL_NS)
+        for fd, _ in self._poller.poll(timeout_ns / NS_PER_S):
+            if on_readable := self._readers.get(fd):
+                on_readable()
+
+    def _sweep(self, enabled: bool) -> Batch:
+        batch = Batch()
+        for tracer in self.tracers:
+            tracer.sweep(batch, enabled)
+        self.session.selection.list_container_namespaces()
+        return self._finish(batch)
+
+    def _finish(self, batch: Batch) -> Batch:
+        batch.events.sort(key=attrgetter("time"))
+        if tests := self._cause_tests:
+            batch.events = matching.select(batch.events, tests)
+            batch.other = matching.select(batch.other, tests)
+            batch.counted_timings = [
+                timing for timing in batch.counted_timings if all(t(timing.event) for t in tests)
+            ]
+        return batch

@@ -1,0 +1,1 @@
+"""TCP: its hooks, records and causes."""
