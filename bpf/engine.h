@@ -5,9 +5,15 @@
 
 #ifdef ENGINE_BCC
 
+/* The kernel's headers have a constant of this name, and still need it. */
+#include <linux/kernel.h>
+#undef READ
+enum { READ };
+
 /* BCC declares the integer types and the helpers. The loader makes the maps, and replaces each
- * MAP_ID_ in the compiled code with a descriptor, so BCC has no map call to rewrite. */
-#define SECTION(name)
+ * MAP_ID_ in the compiled code with a descriptor, so BCC has no map call to rewrite. It also
+ * wraps each entry point that a run needs in a function of the main file, where BCC looks. */
+#define ENTRY_POINT(section, name) INLINE int run_##name(void *ctx)
 #define DEFINE_MAP(name, map_type, entries, key_type, value_type)
 #define DEFINE_RING(name)
 #define MAP(name) ((void *)bpf_pseudo_fd(BPF_PSEUDO_MAP_FD, MAP_ID_##name))
@@ -16,6 +22,7 @@
 	(*(const volatile struct settings *)bpf_pseudo_fd(BPF_PSEUDO_MAP_VALUE, MAP_ID_settings))
 #define EXPORT(tag, name)
 #define SUBPROGRAM INLINE /* BCC cannot link calls between functions */
+#define OUT_OF_LINE INLINE
 #define ONLY_WITH_BTF(...)
 #define KERNEL_ENUM(type, name) name
 #define FIELD_EXISTS(field) true
@@ -60,6 +67,7 @@ HELPER(130, long, bpf_ringbuf_output, void *ring, void *data, u64 size, u64 flag
 HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 what);
 
 #define SECTION(name) __attribute__((section(name), used))
+#define ENTRY_POINT(section, name) SECTION(section) int name(void *ctx)
 #define DEFINE_MAP(name, map_type, entries, key_type, value_type) \
 	struct {                                                  \
 		int (*type)[BPF_MAP_TYPE_##map_type];             \
@@ -78,6 +86,8 @@ HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 what);
 #define EXPORT(tag, name) tag name *exported_##name
 /* A global function is verified once, not at every call. */
 #define SUBPROGRAM __attribute__((noinline))
+/* Its locals do not add to its caller's, of the 512 bytes that a chain of calls may use. */
+#define OUT_OF_LINE static __attribute__((noinline, unused))
 #define ONLY_WITH_BTF(...) __VA_ARGS__
 #define KERNEL_ENUM(type, name) __builtin_preserve_enum_value(*(enum type *)name, 1)
 #define FIELD_EXISTS(field) __builtin_preserve_field_info(field, 2)
@@ -124,7 +134,7 @@ char LICENSE[] SECTION("license") = "Dual BSD/GPL";
 
 /* A result of 0 would hide the event from perf's other users. Tracing programs must give 0. */
 #define PROGRAM(section, name, registers, word, result, ...)          \
-	SECTION(section) int name(void *ctx)                          \
+	ENTRY_POINT(section, name)                                    \
 	{                                                             \
 		enum { in_registers = registers, first_word = word }; \
 		__VA_ARGS__;                                          \

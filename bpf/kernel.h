@@ -70,7 +70,7 @@ struct net_device { possible_net_t nd_net; };
 
 #endif
 
-INLINE struct task_struct *current_task(void)
+INLINE struct task_struct *running_task(void)
 {
 	return (struct task_struct *)bpf_get_current_task();
 }

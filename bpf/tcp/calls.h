@@ -66,7 +66,8 @@ INLINE bool is_failure(int result)
 	       result != -EALREADY && result != -EISCONN;
 }
 
-INLINE void read_socket_address(struct address *address, u16 *port, const void *from, bool user)
+OUT_OF_LINE void read_socket_address(struct address *address, u16 *port, const void *from,
+				     bool user)
 {
 	struct socket_address given = {};
 
@@ -81,13 +82,13 @@ INLINE void read_socket_address(struct address *address, u16 *port, const void *
 		   given.family == AF_INET6 ? given.ipv6 : unknown_address();
 }
 
-INLINE void start_failure(struct record *record, struct sock *sk, enum kind kind, int result)
+INLINE void describe_call(struct record *record, struct sock *sk, enum kind kind, int result)
 {
 	struct identity *id = &record->id;
 
 	ZERO(*record);
 	record->time_ns = bpf_ktime_get_ns();
-	task_owner(&id->owner, current_task());
+	task_owner(&id->owner, running_task());
 	read_place(&id->place, sk);
 	id->verdict.kind = kind;
 	id->verdict.role = kind == KIND_CONNECT ? ROLE_CLIENT : ROLE_SERVER;
@@ -123,11 +124,11 @@ INLINE void on_bind_return(int result)
 
 	if (setup)
 		setup->bind_ns += bpf_ktime_get_ns() - call.entered_ns;
+	describe_call(&record, sk, KIND_LISTEN, result);
 	if (!result) {
-		note_binder(sk);
+		note_binder(&record.id, sk);
 		return;
 	}
-	start_failure(&record, sk, KIND_LISTEN, result);
 	record.conn = next_conn_number();
 	read_socket_address(&place->laddr, &place->lport, call.address, true);
 	record.id.verdict.signs |= SIGN_IN_BIND | (place->lport ? 0 : SIGN_NO_PORT);
@@ -159,7 +160,7 @@ INLINE void on_listen_return(int result)
 
 	if (!sk || finish_call(&call, sk, result) || !result)
 		return;
-	start_failure(&record, sk, KIND_LISTEN, result);
+	describe_call(&record, sk, KIND_LISTEN, result);
 	record.conn = next_conn_number();
 	emit(&record);
 }
@@ -203,7 +204,7 @@ INLINE void on_connect_return(enum depth depth, int result)
 
 	struct place *place = &record.id.place;
 
-	start_failure(&record, sk, KIND_CONNECT, result);
+	describe_call(&record, sk, KIND_CONNECT, result);
 	read_socket_address(&place->raddr, &place->rport, call.address, depth == IN_SYSCALL);
 	place->lport = READ(sk->__sk_common.skc_num);
 	if (!place->lport)
@@ -229,7 +230,7 @@ INLINE void on_accepted(struct sock *sk)
 		return;
 	conn->role = ROLE_SERVER;
 	place_conn(&record, conn, sk);
-	task_owner(&conn->owner, current_task());
+	task_owner(&conn->owner, running_task());
 	if (!conn->opened) { /* Fast Open hands it over before the handshake ends */
 		conn->opened = true;
 		conn->opened_ns = now;
@@ -253,7 +254,7 @@ INLINE void on_accept_return(int result)
 
 	if (!listener)
 		return;
-	start_failure(&record, sk, KIND_ACCEPT, result);
+	describe_call(&record, sk, KIND_ACCEPT, result);
 	record.conn = listener->number;
 	emit(&record);
 }

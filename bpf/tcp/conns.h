@@ -66,7 +66,7 @@ INLINE void find_older_owner(struct conn *conn)
 }
 
 /* Takes on a socket whose birth was not seen, unless the filters hide it. `state` is its present one. */
-INLINE struct conn *adopt(struct sock *sk, int state)
+OUT_OF_LINE struct conn *adopt(struct sock *sk, int state)
 {
 	struct place place;
 

@@ -98,26 +98,20 @@ INLINE void listener_owner(struct owner *owner, const struct place *place)
 		*owner = listener->owner;
 }
 
-INLINE void note_binder(struct sock *sk)
+OUT_OF_LINE void note_binder(const struct identity *id, struct sock *sk)
 {
-	struct place place;
-
-	read_place(&place, sk);
-	if (!place.lport)
-		return;
-
-	struct endpoint port = { .netns = place.netns, .port = place.lport };
-	struct binder *binder = map_make(binders, &port, BPF_ANY);
+	struct endpoint port = { .netns = id->place.netns, .port = id->place.lport };
+	struct binder *binder = port.port ? map_make(binders, &port, BPF_ANY) : NULL;
 
 	if (!binder)
 		return;
-	task_owner(&binder->owner, current_task());
-	binder->address = place.laddr;
+	binder->owner = id->owner;
+	binder->address = id->place.laddr;
 	binder->sk = sk;
 	binder->inode = inode_of(sk);
 }
 
-INLINE void find_binder(struct conflict *conflict, const struct place *place, struct sock *asking)
+OUT_OF_LINE void find_binder(struct conflict *conflict, const struct place *place, struct sock *asking)
 {
 	struct endpoint port = { .netns = place->netns, .port = place->lport };
 	struct binder *binder = map_find(binders, &port);

@@ -48,10 +48,8 @@ INLINE u64 bucket_of(u64 ns)
 	return (digits < 30 ? digits : digits / 5 * 5) * scale;
 }
 
-SUBPROGRAM int add_to_tally(struct tally_key *key, u64 ns)
+INLINE void add_to_tally(struct tally_key *key, u64 ns)
 {
-	if (!key)
-		return 0;
 	key->bucket_ns = bucket_of(ns);
 
 	struct tally *tally = map_find_or_make(tallies, key);
@@ -66,7 +64,7 @@ SUBPROGRAM int add_to_tally(struct tally_key *key, u64 ns)
 	}
 	if (!tally) {
 		COUNT(lost);
-		return 0;
+		return;
 	}
 	__sync_fetch_and_add(&tally->count, 1);
 	__sync_fetch_and_add(&tally->sum_ns, ns);
@@ -76,7 +74,6 @@ SUBPROGRAM int add_to_tally(struct tally_key *key, u64 ns)
 
 	for (int tries = 0; tries < 4 && max < ns; tries++)
 		max = __sync_val_compare_and_swap(&tally->max_ns, max, ns);
-	return 0;
 }
 
 INLINE void count_record(struct record *record, struct tally_key *key)

@@ -30,7 +30,7 @@ INLINE void begin_setup(struct sock *sk, u64 entered_ns)
 	}
 	setup->born_ns = entered_ns;
 	setup->socket_ns = bpf_ktime_get_ns() - entered_ns;
-	setup->thread = current_task();
+	setup->thread = running_task();
 	setup->tid = bpf_get_current_pid_tgid();
 	setup->run_delay_ns = run_delay_ns(setup->thread);
 }

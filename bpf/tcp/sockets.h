@@ -79,7 +79,7 @@ INLINE struct sock *as_tcp(struct sock *sk)
 
 INLINE struct socket *socket_of_fd(int fd)
 {
-	struct files_struct *files = READ(current_task()->files);
+	struct files_struct *files = READ(running_task()->files);
 	struct fdtable *table = READ(files->fdt);
 
 	if ((u32)fd >= READ(table->max_fds))

@@ -11,7 +11,7 @@ INLINE void own_by_caller(struct conn *conn, struct sock *sk)
 	struct sock *first = joined_subflow(sk);
 
 	if (!first) {
-		task_owner(&conn->owner, current_task());
+		task_owner(&conn->owner, running_task());
 		return;
 	}
 
@@ -37,7 +37,7 @@ INLINE void begin_listen(struct record *record, struct sock *sk, u64 now)
 	forget_setup(sk);
 	if (!conn)
 		return;
-	task_owner(&conn->owner, current_task());
+	task_owner(&conn->owner, running_task());
 	read_place(&conn->place, sk);
 	conn->place.lport = READ(sk->__sk_common.skc_num); /* inet_sport may be an earlier life's */
 	conn->placed = true;

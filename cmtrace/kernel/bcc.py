@@ -1,0 +1,153 @@
+"""The engine for kernels without BTF: BCC compiles the same source against the kernel's headers.
+
+The compiler runs in a process of its own, so its memory is returned, and its output is cached.
+"""
+
+import ctypes
+import hashlib
+import json
+import os
+import shlex
+import struct
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+from cmtrace.errors import Unavailable
+from cmtrace.kernel import bcc_compiler
+from cmtrace.kernel.btf import MapDefinition
+from cmtrace.kernel.hooks import PROGRAM_TYPES, Hook, require_kprobes
+from cmtrace.kernel.maps import ARRAY, READ_ONLY_FOR_PROGRAMS, Map
+from cmtrace.kernel.objects import DIRECTORY, BpfObject
+from cmtrace.kernel.syscalls import MACHINE, load_program
+
+SOURCES = DIRECTORY / "src"
+CACHE = Path(os.environ.get("CACHE_DIRECTORY", "/var/cache/cmtrace"))
+#: A virtual environment cannot import the distribution's binding, but the distribution's Python can.
+PYTHONS = ("/usr/bin/python3", "/usr/libexec/platform-python", sys.executable)
+_LOAD_IMM64 = 0x18
+
+
+def headers() -> Path:
+    release = os.uname().release
+    directory = Path(os.environ.get("BCC_KERNEL_SOURCE", f"/lib/modules/{release}/build"))
+    # BCC unpacks the kernel's own copy where there is one.
+    for place in (directory, Path("/sys/kernel/kheaders.tar.xz")):
+        if place.exists():
+            return place
+    raise Unavailable(
+        f"BCC needs this kernel's headers, and {directory} has none",
+        f"install linux-headers-{release} (Debian, Ubuntu) or kernel-devel-{release} (Fedora, RHEL)",
+    )
+
+
+def run_compiler(text: str, flags: list[str], programs: list[str]) -> dict[str, str]:
+    """With no programs, this only checks that the binding is there."""
+    request = json.dumps({"text": text, "flags": flags, "programs": programs})
+    for python in filter(os.path.exists, PYTHONS):
+        command = [python, "-I", bcc_compiler.__file__]
+        result = subprocess.run(command, input=request, capture_output=True, text=True)
+        if result.returncode == 0:
+            return dict(json.loads(result.stdout or "{}"))
+        if result.returncode != bcc_compiler.NO_BINDING:
+            lines = result.stderr.splitlines()
+            said = [line for line in lines if "error" in line][:5] or lines[-3:]
+            raise Unavailable(
+                "BCC cannot compile the probes",
+                "\n  ".join(
+                    ["check that the headers are this kernel's, and BCC 0.26 or later", *said]
+                ),
+            )
+    raise Unavailable(
+        "needs BCC's Python binding",
+        "install python3-bpfcc (Debian, Ubuntu) or python3-bcc (Fedora, RHEL); "
+        "`bcc` on PyPI is something else",
+    )
+
+
+def _cache_file(name: str, flags: list[str]) -> Path | None:
+    """None unless only we can write there: the file holds code for the kernel."""
+    try:
+        CACHE.mkdir(mode=0o700, exist_ok=True)
+        status = CACHE.stat()
+    except OSError:
+        return None
+    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        return None
+    digest = hashlib.sha256(repr((os.uname()[2:], flags, headers())).encode())
+    for source in sorted(SOURCES.rglob("*.[ch]")):
+        digest.update(source.read_bytes())
+    return CACHE / f"{name}-{digest.hexdigest()[:32]}.json"
+
+
+def _compile(name: str, map_names: list[str], programs: list[str]) -> dict[str, str]:
+    flags = ["-DENGINE_BCC", f"-DMACHINE_{MACHINE}", f"-I{SOURCES}", "-mcpu=v3", "-w"]
+    flags += [f"-DMAP_ID_{map_name}={number}" for number, map_name in enumerate(map_names)]
+    flags += shlex.split(os.environ.get("CMTRACE_BCC_FLAGS", ""))
+    cache, compiled = _cache_file(name, flags), {}
+    if cache:
+        with suppress(OSError, ValueError):
+            compiled = json.loads(cache.read_text())
+
+    if missing := [program for program in programs if program not in compiled]:
+        wrappers = [f"int {each}(void *ctx) {{ return run_{each}(ctx); }}" for each in missing]
+        compiled |= run_compiler("\n".join([f'#include "{name}.bpf.c"', *wrappers]), flags, missing)
+        if cache:
+            with suppress(OSError):
+                draft = cache.with_suffix(f".{os.getpid()}")
+                draft.write_text(json.dumps(compiled))
+                draft.replace(cache)
+    return compiled
+
+
+def _link(code: bytes, descriptors: list[int]) -> bytes:
+    """Replaces each MAP_ID_ with its map's descriptor."""
+    linked = bytearray(code)
+    for at in range(0, len(code), 8):
+        if code[at] == _LOAD_IMM64 and code[at + 1] >> 4:
+            struct.pack_into(
+                "i", linked, at + 4, descriptors[struct.unpack_from("i", code, at + 4)[0]]
+            )
+    return bytes(linked)
+
+
+class Bcc:
+    name = "BCC"
+
+    def __init__(self) -> None:
+        try:
+            headers()
+        except Unavailable as no_headers:
+            try:
+                run_compiler("", [], [])
+            except Unavailable as no_binding:
+                reason = f"{no_binding.reason}, and this kernel's headers"
+                raise Unavailable(reason, f"{no_headers.remedy}; {no_binding.remedy}") from None
+            raise
+
+    def require(self, hooks: str) -> None:
+        if hooks == "fentry":
+            raise Unavailable("the BCC engine has no fentry hooks", "use --hooks kprobe")
+        if hooks == "kprobe":
+            require_kprobes()
+
+    def load(
+        self, source: BpfObject, hooks: Sequence[Hook], maps: Mapping[str, Map], settings: bytes
+    ) -> dict[Hook, int | OSError]:
+        compiled = _compile(source.name, [*maps, "settings"], [hook.program for hook in hooks])
+        definition = MapDefinition(ARRAY, 1, ctypes.c_uint32, source.types.struct("settings"))
+        # Frozen, so that the verifier takes the settings as constants, as it does with libbpf.
+        with closing(Map("settings", definition, READ_ONLY_FOR_PROGRAMS)) as constants:
+            constants.store(0, settings)
+            constants.freeze()
+            descriptors = [each.fd for each in (*maps.values(), constants)]
+            programs: dict[Hook, int | OSError] = {}
+            for hook in hooks:
+                code = _link(bytes.fromhex(compiled[hook.program]), descriptors)
+                try:
+                    programs[hook] = load_program(hook.program, PROGRAM_TYPES[hook.kind], code)
+                except OSError as error:
+                    programs[hook] = error
+        return programs
