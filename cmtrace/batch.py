@@ -53,8 +53,23 @@ def durations(event: Event) -> dict[str, int]:
     return (event.phases_ns or {}) | {name: ns for name, ns in wholes.items() if ns is not None}
 
 
+class Health(NamedTuple):
+    #: Events that passed the filters and found the ring full.
+    lost: int
+    #: Entries that a full map refused.
+    untracked: int
+    #: Runs of a program that the kernel skipped.
+    missed: int
+
+
 class View(Protocol):
     def add(self, batch: Batch) -> None:
         """A live source calls this several times a second, even with nothing to add."""
 
-    def finish(self) -> None: ...
+    def dump(self) -> None:
+        """The control socket's `dump`: writes out what is held."""
+        return
+
+    def finish(self) -> None:
+        """The run has ended, and all its events have been added."""
+        return

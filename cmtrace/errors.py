@@ -20,3 +20,7 @@ class Unavailable(CmtraceError):
         super().__init__(f"{reason}: {remedy}")
         self.reason = reason
         self.remedy = remedy
+
+
+class RecordingWarning(UserWarning):
+    """A recording is cut short or has a damaged line. Its whole events are still read."""

@@ -16,7 +16,7 @@ def format_second(seconds: int) -> str:
 
 
 @lru_cache(maxsize=64)
-def _parse_second(text: str) -> int:
+def parse_second(text: str) -> int:
     return (datetime.fromisoformat(f"{text}+00:00") - _EPOCH) // timedelta(seconds=1)
 
 
@@ -24,6 +24,10 @@ def format_time(time_ns: int) -> str:
     """RFC 3339 in UTC. The width is fixed, so these strings sort as the times do."""
     seconds, ns = divmod(time_ns, NS_PER_S)
     return f"{format_second(seconds)}.{ns:09}Z"
+
+
+def parse_time(text: str) -> int:
+    return parse_second(text[:19]) * NS_PER_S + int(text[20:29])
 
 
 class _Extras(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_field="event"):
@@ -82,7 +86,7 @@ class Event(_Extras):
     @property
     def time_ns(self) -> int:
         """Nanoseconds since 1970."""
-        return _parse_second(self.time[:19]) * NS_PER_S + int(self.time[20:29])
+        return parse_time(self.time)
 
 
 class Listen(Event, tag="listen"):
@@ -169,6 +173,10 @@ KINDS = tuple(kind for kind in TYPES if kind != "lost")
 DEFAULT_KINDS = ("listen", "connect", "accept", "reject", "close")
 PROTOCOLS = ("tcp", "rdma")
 RDMA_FIELDS = _Extras.__struct_fields__[_Extras.__struct_fields__.index("device") : -1]
+#: Every field of any event, the common ones first.
+FIELDS: tuple[str, ...] = ("time", "event", *Event.__match_args__)
+FIELDS += tuple(name for kind in TYPES.values() for name in kind.__match_args__)
+FIELDS = tuple(dict.fromkeys(FIELDS + _Extras.__struct_fields__))
 
 
 def make(kind: type[Event], /, **known: object) -> Event:

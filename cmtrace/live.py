@@ -6,10 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from operator import attrgetter
-from typing import NamedTuple
 
 from cmtrace import matching
-from cmtrace.batch import Batch
+from cmtrace.batch import Batch, Health
 from cmtrace.errors import Unavailable
 from cmtrace.events import NS_PER_S, Lost, make
 from cmtrace.filters import Filters
@@ -22,15 +21,6 @@ from cmtrace.tracer import Tracer
 POLL_NS = 100_000_000
 SWEEP_NS = NS_PER_S
 _RDMA_MODULE = "/sys/module/ib_cm"
-
-
-class Health(NamedTuple):
-    #: Events that passed the filters and found the ring full.
-    lost: int
-    #: Entries that a full map refused.
-    untracked: int
-    #: Runs of a program that the kernel skipped.
-    missed: int
 
 
 class Live:
@@ -97,6 +87,10 @@ class Live:
         wait_for_running_programs()
         self._ready.append(self._sweep(was_enabled))
 
+    def collect(self) -> None:
+        """Has pending() give the kernel's counts now, instead of at the next second."""
+        self._ready.append(self._sweep(bool(self.session.state.enabled)))
+
     def health(self) -> Health:
         state = self.session.state
         return Health(state.lost, state.untracked, self.session.missed_runs())
@@ -124,6 +118,8 @@ class Live:
                 yield batch
         self.switch(False)
         yield from self.pending()
+        if interval_ns:
+            yield Batch(interval_end=self.session.clock.now())
 
     def pending(self) -> Iterator[Batch]:
         """What the rings hold now, in at least one batch. Later records cannot prolong it."""

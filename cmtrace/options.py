@@ -1,14 +1,29 @@
 """How a live trace is taken, as opposed to what it shows."""
 
+import mmap
+
 import msgspec
+
+from cmtrace import values
+from cmtrace.errors import BadValue
 
 ENGINES = ("auto", "libbpf", "bcc")
 HOOKS = ("auto", "fentry", "kprobe", "syscall", "tracepoint")
 #: The fields by which the kernel can count.
 COUNTABLE = frozenset(
-    "event proto host role port pid comm uid cgroup container pod_uid netns laddr lport raddr rport "
-    "ok errno cause closed_by old_state new_state message direction".split()
+    {"event", "proto", "host", "role", "port", "netns", "laddr", "lport", "raddr", "rport"}
+    | {"pid", "comm", "uid", "cgroup", "container", "pod_uid"}
+    | {"ok", "errno", "cause", "closed_by", "old_state", "new_state", "message", "direction"}
 )
+_LARGEST_RING = 1 << 30
+
+
+def ring_size(text: str) -> int:
+    """The kernel takes a power of two, and no less than a page."""
+    size = values.size(text)
+    if not mmap.PAGESIZE <= size <= _LARGEST_RING:
+        raise BadValue(f"{text!r} is out of range: give {mmap.PAGESIZE >> 10}K to 1G")
+    return 1 << (size - 1).bit_length()
 
 
 class Counting(msgspec.Struct, frozen=True):

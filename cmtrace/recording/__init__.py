@@ -1,0 +1,1 @@
+"""Writing and reading recordings. docs/recording.md describes the format."""

@@ -1,0 +1,155 @@
+"""Reads one recording, or saved JSON output, and says what is wrong with it."""
+
+import codecs
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from cmtrace.errors import BadValue, CmtraceError
+from cmtrace.events import AnyEvent, Event, parse_second
+from cmtrace.recording.header import FORMAT_VERSION, Header
+from cmtrace.recording.lines import BLOCK, Broken, TooLong, plain_text, whole_lines
+from cmtrace.text import plural, printable
+
+_EVENTS: msgspec.json.Decoder[Event] = msgspec.json.Decoder(AnyEvent)
+_TIMES = re.compile(r"(?:[0-9T:-]{19}\.[0-9]{9}Z\n)*")
+_OUR_STARTS = (b'{"format":"cmtrace"', b'{"event":"')
+_NAMED_LINES = 10
+_DAMAGE = (msgspec.DecodeError, ValueError, RecursionError)
+
+
+class _Version(msgspec.Struct):
+    """All that can be assumed of a header from a later release."""
+
+    format: str
+    version: int
+
+
+def _decode(lines: bytes) -> list[Event]:
+    events = _EVENTS.decode_lines(lines)
+    times = [event.time for event in events]
+    if times and not _TIMES.fullmatch("\n".join(times) + "\n"):
+        raise ValueError("its time is not RFC 3339 in UTC, to the nanosecond")
+    for second in {time[:19] for time in times}:
+        parse_second(second)
+    return events
+
+
+class Reader:
+    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+        self.name = "standard input" if str(path) == "-" else printable(str(path))
+        self._path, self._warn = path, warn
+        #: The header above the events last given. Saved JSON output has none.
+        self.header: Header | None = None
+        self.bytes_read = 0
+        self._lines = self._events = self._damaged = 0
+        self._recognised = self._cut = False
+
+    def __iter__(self) -> Iterator[list[Event]]:
+        try:
+            for lines in whole_lines(plain_text(self._blocks())):
+                yield from self._parse(lines)
+        except Broken as error:
+            self._cut_short(f"{error} after line {self._lines}")
+        except TooLong:
+            raise CmtraceError(
+                f"{self.name}: line {self._lines + 1} is over 1 MiB, which no event is: "
+                "give a cmtrace recording, or remove that line"
+            ) from None
+        if not self._recognised:
+            self._cut_short("it is empty")
+        self._check_count()
+        if self._damaged > _NAMED_LINES:
+            self._warn(f"{self.name}: {self._damaged:,} damaged lines were skipped in all")
+
+    def _blocks(self) -> Iterator[bytes]:
+        try:
+            fd = os.dup(0) if str(self._path) == "-" else os.open(self._path, os.O_RDONLY)
+            try:
+                while block := os.read(fd, BLOCK):
+                    self.bytes_read += len(block)
+                    yield block
+            finally:
+                os.close(fd)
+        except OSError as error:
+            raise BadValue(
+                f"cannot read {str(self._path)!r} ({error.strerror}): "
+                "give a recording that you may read, a folder of them, or -",
+                "read",
+            ) from None
+
+    def _parse(self, lines: bytes) -> Iterator[list[Event]]:
+        try:
+            events = _decode(lines)
+        except _DAMAGE:
+            yield from self._parse_each(lines)
+            return
+        self._lines += lines.count(b"\n")
+        if events:
+            yield self._counted(events)
+
+    def _parse_each(self, lines: bytes) -> Iterator[list[Event]]:
+        events: list[Event] = []
+        damage: list[tuple[int, Exception]] = []
+        for line in lines.removesuffix(b"\n").split(b"\n"):
+            self._lines += 1
+            line = line.removeprefix(codecs.BOM_UTF8)
+            try:
+                events += _decode(line)
+            except _DAMAGE as error:
+                if not (header := self._header_in(line)):
+                    damage.append((self._lines, error))
+                    continue
+                if events:
+                    yield self._counted(events)
+                self._check_count()
+                self.header, self._recognised, self._events, events = header, True, 0, []
+
+        torn = damage and damage[-1][0] == self._lines and not lines.endswith(b"\n")
+        ours = any(start.startswith(lines.lstrip()[: len(start)]) for start in _OUR_STARTS)
+        if damage and not (self._recognised or events or (torn and ours)):
+            raise CmtraceError(
+                f"{self.name} is not a cmtrace recording (line {damage[0][0]} is neither a header "
+                "nor an event): give the output of `cmtrace record` or `cmtrace --format json`"
+            )
+        if torn:
+            self._cut_short(f"it is cut short in line {damage.pop()[0]}")
+        for number, problem in damage:
+            self._damaged += 1
+            if self._damaged <= _NAMED_LINES:
+                reason = printable(str(problem)[:100])
+                self._warn(f"{self.name}: line {number} is damaged, and is skipped ({reason})")
+        if events:
+            yield self._counted(events)
+
+    def _header_in(self, line: bytes) -> Header | None:
+        try:
+            found = msgspec.json.decode(line, type=_Version)
+            if found.format == "cmtrace" and found.version > FORMAT_VERSION:
+                raise CmtraceError(
+                    f"{self.name} has format version {found.version}, and this release reads up "
+                    f"to {FORMAT_VERSION}: upgrade cmtrace"
+                )
+            return msgspec.json.decode(line, type=Header)
+        except _DAMAGE:
+            return None
+
+    def _counted(self, events: list[Event]) -> list[Event]:
+        self._recognised = True
+        self._events += len(events)
+        return events
+
+    def _check_count(self) -> None:
+        promised = self.header.events if self.header else msgspec.UNSET
+        if promised is None:
+            self._cut_short("it was never closed, so its recorder still runs or was killed")
+        elif promised is not msgspec.UNSET and self._events + self._damaged < promised:
+            self._cut_short(f"it is cut short, as it had {plural(promised, 'event')}")
+
+    def _cut_short(self, how: str) -> None:
+        if not self._cut:
+            self._cut = True
+            self._warn(f"{self.name}: {how}; its whole events are read")

@@ -1,0 +1,153 @@
+"""The recorded source: any number of files, merged by time, as one stream of batches."""
+
+import os
+import re
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from pathlib import Path
+
+from cmtrace import matching
+from cmtrace.batch import Batch
+from cmtrace.errors import BadValue
+from cmtrace.events import Event, format_time, parse_time
+from cmtrace.filters import Filters
+from cmtrace.recording.reader import Reader
+
+#: Each run's connection numbers start at another multiple of this.
+RUN_STRIDE = 10**12
+_RECORDING_NAME = re.compile(r"[^.].*\.(jsonl|ndjson|json|gz)")
+_TIME = attrgetter("time")
+
+
+def find_files(paths: Iterable[Path]) -> list[Path]:
+    """Folders give their recordings. A file that is named twice is read once."""
+    found: dict[str, Path] = {}
+    for path in paths:
+        inside = [path]
+        if path.is_dir():
+            named = (each for each in path.rglob("*") if _RECORDING_NAME.fullmatch(each.name))
+            if not (inside := sorted(each for each in named if each.is_file())):
+                raise BadValue(
+                    f"the folder {str(path)!r} has no .jsonl or .gz file: name the files", "read"
+                )
+        found |= {os.path.realpath(each): each for each in inside}
+    return list(found.values())
+
+
+class Replay:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        filters: Filters,
+        warn: Callable[[str], None],
+        private_data: bool,
+    ) -> None:
+        self.paths = find_files(paths)
+        self._private_data = private_data
+        self._tests = matching.all_tests(filters)
+        self._readers = [Reader(path, warn) for path in self.paths]
+        self._offsets: dict[tuple[object, int], int] = {}
+        self._started: str | None = None
+        #: How many separate runs the files come from, as far as their first lines show.
+        self.runs = len(self.paths)
+        self._starts = [""] * len(self.paths)
+        self._stopping = False
+        self._look_ahead()
+
+    def progress(self) -> float | None:
+        """The fraction that has been read, unless a pipe is among the files."""
+        with suppress(OSError):
+            if all(path.is_file() for path in self.paths):
+                total = sum(path.stat().st_size for path in self.paths)
+                return sum(reader.bytes_read for reader in self._readers) / max(total, 1)
+        return None
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    close = stop
+
+    def batches(
+        self, interval_ns: int | None = None, duration_ns: int | None = None
+    ) -> Iterator[Batch]:
+        """Intervals and the duration count in recorded time, from the start of the first run."""
+        start_ns, last, interval_end = None, "", None
+        for events in self._merged():
+            if start_ns is None:
+                start_ns = parse_time(min(self._started or events[0].time, events[0].time))
+                last = format_time(start_ns + duration_ns) if duration_ns else ""
+            if self._stopping or (last and min(map(_TIME, events)) > last):
+                return
+            events = matching.select(events, self._tests)
+            if last:
+                events = [event for event in events if event.time <= last]
+            first = 0
+            for index, event in enumerate(events if interval_ns else ()):
+                if interval_ns and event.time >= (interval_end or ""):
+                    if interval_end:
+                        yield Batch(events[first:index], interval_end=interval_end)
+                    passed = max(event.time_ns - start_ns, 0) // interval_ns + 1
+                    first, interval_end = index, format_time(start_ns + passed * interval_ns)
+            yield Batch(events[first:])
+        if interval_end:
+            yield Batch(interval_end=interval_end)
+
+    def _look_ahead(self) -> None:
+        """Refuses a bad file before any output, and learns when each one's turn comes."""
+        runs: set[object] = set()
+        for index, path in enumerate(self.paths):
+            reader = Reader(path, lambda warning: None)
+            if str(path) != "-" and (path.is_file() or not path.exists()):
+                self._starts[index] = min(map(_TIME, next(iter(reader), [])), default="")
+            runs.add((reader.header and reader.header.run) or path)
+            if reader.header and (started := reader.header.started):
+                with suppress(ValueError):
+                    started = format_time(parse_time(started))
+                    self._started = min(started, self._started or started)
+        self.runs = len(runs)
+
+    def _labelled(self, reader: Reader) -> Iterator[list[Event]]:
+        for events in reader:
+            header = reader.header
+            run = (header and header.run) or (reader, id(header))
+            host = header.host if header else None
+            block = shift = -1
+            for event in events:
+                event.host = event.host or host
+                if event.private_data and not self._private_data:
+                    event.private_data = None
+                if (conn := event.conn) is not None:
+                    if conn // RUN_STRIDE != block:  # above 0 in the saved output of a merge
+                        block = conn // RUN_STRIDE
+                        offset = self._offsets.setdefault((run, block), len(self._offsets))
+                        shift = (offset - block) * RUN_STRIDE
+                    event.conn = conn + shift
+            yield events
+
+    def _merged(self) -> Iterator[list[Event]]:
+        if len(self._readers) == 1:
+            yield from self._labelled(self._readers[0])
+            return
+        # A file is opened when its time comes, so a long series needs few descriptors.
+        order = sorted(range(len(self._readers)), key=self._starts.__getitem__)
+        waiting = deque((self._starts[index], self._readers[index]) for index in order)
+        held: dict[Iterator[list[Event]], list[Event]] = {}
+        while waiting or held:
+            for source in [source for source, events in held.items() if not events]:
+                held[source] = sorted(next(source, []), key=_TIME)
+                if not held[source]:
+                    del held[source]
+            horizon = min((events[-1].time for events in held.values()), default="~")
+            if waiting and waiting[0][0] <= horizon:
+                held[self._labelled(waiting.popleft()[1])] = []
+                continue
+            due: list[Event] = []
+            for events in held.values():
+                end = bisect_right(events, horizon, key=_TIME)
+                due += events[:end]
+                del events[:end]
+            if due:
+                yield sorted(due, key=_TIME)

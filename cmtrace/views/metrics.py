@@ -1,0 +1,121 @@
+"""`serve`: Prometheus metrics, with label sets that a port scan cannot grow."""
+
+import errno
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from cmtrace.batch import Batch, Health, View
+from cmtrace.errors import CmtraceError
+from cmtrace.events import NS_PER_S, Event, Lost
+from cmtrace.text import endpoint
+from cmtrace.views.histogram import Histogram
+
+#: 10 us to 100 s. Each is an edge of our own buckets, so the counts are exact.
+_EDGES_NS = [digits * 10**power for power in range(3, 10) for digits in (10, 25, 50)] + [10**11]
+_OTHER = "other"
+Histograms = defaultdict[tuple[str, str], Histogram]
+
+
+def _histograms(name: str, meaning: str, label: str, histograms: Histograms) -> Metric:
+    family = HistogramMetricFamily(name, meaning, labels=("proto", label))
+    for labels, histogram in histograms.items():
+        samples = histogram.samples
+        buckets = [
+            (repr(edge / NS_PER_S), sum(n for start, n in samples.items() if start < edge))
+            for edge in _EDGES_NS
+        ]
+        buckets.append(("+Inf", samples.total()))
+        family.add_metric(labels, buckets, histogram.sum_ns / NS_PER_S)
+    return family
+
+
+class Metrics(View, Collector):
+    def __init__(
+        self, max_ports: int, health: Callable[[], Health], about: Mapping[str, str]
+    ) -> None:
+        self._max_ports, self._read_health, self._about = max_ports, health, about
+        self._lock = threading.Lock()
+        self._ports: set[int] = set()
+        self._events: Counter[tuple[str, ...]] = Counter()
+        self._handshakes: Histograms = defaultdict(Histogram)
+        self._phases: Histograms = defaultdict(Histogram)
+        self._stop_serving: Callable[[], None] = lambda: None
+
+    def serve(self, address: str, port: int) -> str:
+        """Gives the address and port in use."""
+        registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        try:
+            server, _ = start_http_server(port, address, registry)
+        except OSError as error:
+            remedy = "stop what has it, or give" if error.errno == errno.EADDRINUSE else "give"
+            raise CmtraceError(
+                f"cannot listen on {endpoint(address, port)} ({error.strerror}): "
+                f"{remedy} another --listen"
+            ) from None
+        self._stop_serving = server.shutdown
+        return endpoint(address, server.server_port)
+
+    def add(self, batch: Batch) -> None:
+        with self._lock:
+            for other, events in ((False, batch.events), (True, batch.other)):
+                for event in events:
+                    if type(event) is not Lost:
+                        outcome = "ok" if event.ok else "failed"
+                        labels = (event.proto or "", event.event, outcome, event.cause or "")
+                        self._events[(*labels, self._port(event, other))] += event.count
+            for timing in batch.timings():
+                proto = timing.event.proto or ""
+                if timing.event.ok:
+                    self._phases[proto, timing.phase].add(timing)
+                    if timing.phase == "handshake":
+                        self._handshakes[proto, self._port(timing.event, timing.other)].add(timing)
+
+    def finish(self) -> None:
+        self._stop_serving()
+
+    def collect(self) -> list[Metric]:
+        with self._lock:
+            return [*self._traffic(), *self._health()]
+
+    def _port(self, event: Event, other: bool) -> str:
+        if other or not event.port:
+            return _OTHER if other else ""
+        # Half of the room is kept for ports that work, which a scan of closed ones cannot take.
+        if len(self._ports) < (self._max_ports if event.ok else (self._max_ports + 1) // 2):
+            self._ports.add(event.port)
+        return str(event.port) if event.port in self._ports else _OTHER
+
+    def _traffic(self) -> Iterator[Metric]:
+        names = ("proto", "event", "outcome", "cause", "port")
+        events = CounterMetricFamily("cmtrace_events", "Connection events.", labels=names)
+        for labels, count in self._events.items():
+            events.add_metric(labels, count)
+        yield events
+        meaning = "From the first SYN or REQ to success."
+        yield _histograms("cmtrace_handshake_seconds", meaning, "port", self._handshakes)
+        meaning = "Each phase of a successful connection's set-up."
+        yield _histograms("cmtrace_phase_seconds", meaning, "phase", self._phases)
+
+    def _health(self) -> Iterator[Metric]:
+        health = self._read_health()
+        for name, meaning, value in (
+            ("lost_events", "Events that found the buffer full.", health.lost),
+            ("untracked", "Entries that a full map refused.", health.untracked),
+            ("missed_probes", "Runs of a probe that the kernel skipped.", health.missed),
+        ):
+            yield CounterMetricFamily(f"cmtrace_{name}", meaning, value)
+        about = GaugeMetricFamily("cmtrace_info", "How this tracer runs.", labels=[*self._about])
+        about.add_metric([*self._about.values()], 1)
+        yield about

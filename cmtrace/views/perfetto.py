@@ -1,0 +1,76 @@
+"""Ladders as a Trace Event file: a track for each end, and a slice for each phase."""
+
+from collections.abc import Iterator
+from itertools import count
+
+from cmtrace.encoding import json_lines
+from cmtrace.events import Accept, Close, Connect, Event
+from cmtrace.output import Output
+from cmtrace.views import words
+from cmtrace.views.ladders import Ladder
+from cmtrace.views.timeline import owner, title
+
+Entry = dict[str, object]
+
+
+def _slices(event: Event) -> Iterator[tuple[str, int, int]]:
+    """Name, start and length. `app` is a sum of gaps, and is drawn as one."""
+    end_ns = event.time_ns
+    if isinstance(event, Connect) and event.setup_ns and event.phases_ns:
+        start_ns = end_ns - event.setup_ns
+        for name in sorted(event.phases_ns, key=words.phase_rank):
+            yield name, start_ns, event.phases_ns[name]
+            start_ns += event.phases_ns[name]
+    elif isinstance(event, Connect) and event.handshake_ns:
+        yield "handshake", end_ns - event.handshake_ns, event.handshake_ns
+    elif isinstance(event, Accept) and event.queue_ns:
+        yield "accept_queue", end_ns - event.queue_ns, event.queue_ns
+
+
+class Perfetto:
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self._processes: dict[str, int] = {}
+        self._tracks = count(1)
+        #: Times count from here: a double cannot hold nanoseconds since 1970.
+        self._origin_ns: int | None = None
+        self._separator = b""
+        output.write(b'{"displayTimeUnit":"ns","traceEvents":[\n')
+
+    def draw(self, ladder: Ladder) -> None:
+        if self._origin_ns is None:
+            day_ns = 86_400 * 10**9
+            self._origin_ns = (ladder.events()[0][1].time_ns // day_ns - 1) * day_ns
+        entries = [
+            entry
+            for role, events in ladder.ends.items()
+            for entry in self._track(f"{role} {title(ladder)}", events, self._origin_ns)
+        ]
+        self._output.write(self._separator + json_lines(entries)[:-1].replace(b"\n", b",\n"))
+        self._separator = b",\n"
+
+    def finish(self) -> None:
+        self._output.write(b'\n],"otherData":{"origin_ns":"%d"}}\n' % (self._origin_ns or 0))
+
+    def _track(self, name: str, events: list[Event], origin_ns: int) -> Iterator[Entry]:
+        who = owner(events)
+        is_new = who not in self._processes
+        pid = self._processes.setdefault(who, len(self._processes) + 1)
+        track = {"pid": pid, "tid": next(self._tracks), "cat": events[0].proto}
+        if is_new:
+            yield track | {"ph": "M", "name": "process_name", "args": {"name": who}}
+        yield track | {"ph": "M", "name": "thread_name", "args": {"name": name}}
+
+        opened_ns = None
+        for event in sorted(events, key=lambda event: event.time):
+            slices = list(_slices(event))
+            if isinstance(event, Close) and opened_ns:
+                slices.append(("open", opened_ns, event.time_ns - opened_ns))
+            elif event.ok and isinstance(event, Connect | Accept):
+                opened_ns = event.time_ns
+            for phase, start_ns, ns in slices:
+                times = {"ts": (start_ns - origin_ns) / 1e3, "dur": ns / 1e3}
+                yield track | {"ph": "X", "name": phase, **times}
+            label = f"{event.event} {words.result(event)}"
+            at = (event.time_ns - origin_ns) / 1e3
+            yield track | {"ph": "i", "s": "t", "name": label, "ts": at, "args": event}

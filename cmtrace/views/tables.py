@@ -1,0 +1,111 @@
+"""What `summary` and `latency` share: grouping by fields, intervals, and rows in each format."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
+
+from cmtrace.batch import Batch, View
+from cmtrace.encoding import csv_lines, json_lines
+from cmtrace.events import FIELDS, Event, Reject
+from cmtrace.output import Output
+from cmtrace.text import printable
+from cmtrace.views.times import local_clock, local_date
+
+#: The values of the --by fields. None stands for the "other" row.
+Key = tuple[Any, ...] | None
+Row = dict[str, Any]
+GROUPABLE = tuple(name for name in FIELDS if name not in ("count", "phases_ns", "ancestors"))
+MAX_ROWS = 100_000
+OTHER = "(other)"
+
+
+class Layout(NamedTuple):
+    by: tuple[str, ...]
+    format: str = "text"
+    sort: str | None = None
+    limit: int | None = None
+    max_rows: int = MAX_ROWS
+
+
+def key_getter(fields: Sequence[str]) -> Callable[[Event], tuple[Any, ...]]:
+    if len(fields) > 1 and all(hasattr(Reject, field) for field in fields):
+        return attrgetter(*fields)
+    return lambda event: tuple([getattr(event, field, None) for field in fields])
+
+
+def in_order(values: Iterable[object]) -> list[tuple[bool, Any]]:
+    """A sort key that puts unknown values last."""
+    return [(value is None, 0 if value is None else value) for value in values]
+
+
+def named(by: Sequence[str], key: Key) -> Row:
+    return dict.fromkeys(by) | {"other": True} if key is None else dict(zip(by, key, strict=True))
+
+
+def cell(row: Mapping[str, Any], field: str) -> str:
+    value = row[field]
+    if value is None:
+        return OTHER if row.get("other") else "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return printable(str(value)[:12] if field == "container" else str(value))
+
+
+def draw(headings: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> str:
+    """The last `numbers` columns are set to the right."""
+    from tabulate import tabulate  # importing it takes longer than loading the probes
+
+    aligned = ["left"] * (len(headings) - numbers) + ["right"] * numbers
+    upper = [heading.upper() for heading in headings]
+    return tabulate(rows, upper, disable_numparse=bool(rows), colalign=aligned if rows else None)
+
+
+class Aggregate(Protocol):
+    def add(self, batch: Batch) -> None: ...
+    def rows(self) -> list[Row]: ...
+    def columns(self) -> Sequence[str]: ...
+    def text(self, rows: list[Row]) -> str: ...
+
+
+class Tables(View):
+    """Prints an aggregate at the end, or a fresh one for each interval."""
+
+    def __init__(
+        self,
+        output: Output,
+        layout: Layout,
+        aggregate: Callable[[Layout], Aggregate],
+        intervals: bool,
+    ) -> None:
+        self._output, self._layout, self._new = output, layout, aggregate
+        self._intervals = intervals
+        self._aggregate = aggregate(layout)
+        self._csv_columns = ["time"] * intervals + [*self._aggregate.columns()]
+        if layout.format == "csv":
+            output.write(csv_lines([self._csv_columns]))
+
+    def add(self, batch: Batch) -> None:
+        self._aggregate.add(batch)
+        if batch.interval_end:
+            self._print(batch.interval_end)
+            self._aggregate = self._new(self._layout)
+
+    def dump(self) -> None:
+        if not self._intervals:
+            self._print(None)
+
+    finish = dump
+
+    def _print(self, when: str | None) -> None:
+        rows = self._aggregate.rows()
+        if self._layout.format == "text":
+            title = f"{local_date(when)} {local_clock(when)}\n" if when else ""
+            self._output.print(title + self._aggregate.text(rows) + "\n" * self._intervals)
+            return
+        rows = [{"time": when} | row for row in rows] if when else rows
+        if self._layout.format == "json":
+            self._output.write(json_lines(rows))
+            return
+        marked = dict.fromkeys(self._layout.by, OTHER)
+        rows = [row | marked if row.get("other") else row for row in rows]
+        self._output.write(csv_lines([row[name] for name in self._csv_columns] for row in rows))

@@ -1,0 +1,109 @@
+"""An event's outcome in words, for the stream and the timeline."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cmtrace.events import Accept, Call, Close, Connect, Event, Listen, Message, State
+from cmtrace.text import duration, plural
+
+PHASE_ORDER = ("socket", "bind", "resolve_addr", "resolve_route", "app", "route", "handshake")
+PHASE_ORDER += ("wakeup", "setup", "runqueue", "accept_queue")
+
+
+def phase_rank(phase: str) -> int:
+    return PHASE_ORDER.index(phase) if phase in PHASE_ORDER else len(PHASE_ORDER)
+
+
+def amount(size: int) -> str:
+    if size < 1000:
+        return str(size)
+    value = float(size)
+    for unit in "KMGTPE":  # noqa: B007
+        value /= 1024
+        if value < 999.5:
+            break
+    return f"{value:.1f}{unit}" if value < 9.95 else f"{value:.0f}{unit}"
+
+
+def failure(event: Event) -> str:
+    code = event.errno if event.reject_reason is None else f"REJ {event.reject_reason}"
+    return " ".join(filter(None, (code, event.cause))) or "failed"
+
+
+def _listen(event: Listen) -> str:
+    return "ok" if event.backlog is None else f"ok backlog {event.backlog}"
+
+
+def _connect(event: Connect) -> str:
+    words = "ok" if event.handshake_ns is None else f"ok {duration(event.handshake_ns)}"
+    if event.cause:
+        return f"{words} {event.cause}"
+    return f"{words}, {plural(event.retries, 'retry')}" if event.retries else words
+
+
+def _accept(event: Accept) -> str:
+    return "ok" if event.queue_ns is None else f"ok queued {duration(event.queue_ns)}"
+
+
+def _close(event: Close) -> str:
+    words = event.closed_by or "closed"
+    if event.duration_ns is not None:
+        words = f"{words} {duration(event.duration_ns)}"
+    if event.bytes_sent is None or event.bytes_received is None:
+        return words
+    return f"{words} tx {amount(event.bytes_sent)} rx {amount(event.bytes_received)}"
+
+
+def _state(event: State) -> str:
+    words = f"{event.old_state or '?'} > {event.new_state}"
+    return words if event.elapsed_ns is None else f"{words} {duration(event.elapsed_ns)}"
+
+
+def _message(event: Message) -> str:
+    reason = "" if event.reject_reason is None else f" {event.reject_reason}"
+    words = f"{event.message}{reason} {event.direction}"
+    if event.retries:
+        words = f"{words}, retry {event.retries}"
+    return f"{words} {event.cause}" if event.cause else words
+
+
+def _call(event: Call) -> str:
+    return f"{event.function}" + ("" if event.status is None else f" = {event.status}")
+
+
+_STEPS: dict[str, Callable[[Any], str]] = {"state": _state, "message": _message, "call": _call}
+_SUCCESSES: dict[str, Callable[[Any], str]] = _STEPS | {
+    "listen": _listen,
+    "connect": _connect,
+    "accept": _accept,
+    "close": _close,
+}
+
+
+def result(event: Event) -> str:
+    words = (_SUCCESSES if event.ok else _STEPS).get(event.event, failure)(event)
+    return words if event.count == 1 else f"{words} x{event.count:,}"
+
+
+def phases(event: Event) -> str | None:
+    if event.setup_ns is None or not event.phases_ns:
+        return None
+    names = sorted(event.phases_ns, key=phase_rank)
+    parts = " + ".join(f"{name} {duration(event.phases_ns[name])}" for name in names)
+    waited = f"; waited {duration(event.runqueue_ns)} for a CPU" if event.runqueue_ns else ""
+    return f"set-up {duration(event.setup_ns)} = {parts}{waited}"
+
+
+def rdma_facts(event: Event) -> str | None:
+    """What a reader of the connection manager's steps looks for."""
+    facts = {
+        "device": event.device,
+        "state": event.cm_state,
+        "id": event.comm_id and hex(event.comm_id),
+        "remote id": event.remote_comm_id and hex(event.remote_comm_id),
+        "qp": event.qpn,
+        "remote qp": event.remote_qpn,
+        "reason": event.reject_name,
+        "private data": event.private_data,
+    }
+    return ", ".join(f"{name} {value}" for name, value in facts.items() if value) or None
