@@ -64,6 +64,8 @@ HELPER(113, long, bpf_probe_read_kernel, void *to, u32 size, const void *from);
 HELPER(115, long, bpf_probe_read_kernel_str, void *to, u32 size, const void *from);
 HELPER(118, u64, bpf_jiffies64, void);
 HELPER(130, long, bpf_ringbuf_output, void *ring, void *data, u64 size, u64 flags);
+HELPER(131, void *, bpf_ringbuf_reserve, void *ring, u64 size, u64 flags);
+HELPER(132, void, bpf_ringbuf_submit, void *data, u64 flags);
 HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 what);
 
 #define SECTION(name) __attribute__((section(name), used))
@@ -130,7 +132,8 @@ char LICENSE[] SECTION("license") = "Dual BSD/GPL";
 /* Entry points. Each runs one statement, in which ARG(n) and RESULT mean the same for every kind
  * of hook. The loader finds a program by its name, TARGET__KIND. */
 #define ARG(n) (((volatile u64 *)ctx)[in_registers ? ARGUMENT_REGISTER(n) : first_word + (n)])
-#define RESULT ((int)((volatile u64 *)ctx)[in_registers ? RESULT_REGISTER : first_word])
+#define RESULT_WORD (((volatile u64 *)ctx)[in_registers ? RESULT_REGISTER : first_word])
+#define RESULT ((int)RESULT_WORD)
 
 /* A result of 0 would hide the event from perf's other users. Tracing programs must give 0. */
 #define PROGRAM(section, name, registers, word, result, ...)          \

@@ -84,12 +84,16 @@ INLINE u64 next_conn_number(void)
 
 /* A wake-up costs more than all the rest, and the reader looks on a timer anyway. So wake it only
  * as the ring passes an eighth full; the margin covers other CPUs that submit at the same time. */
-INLINE void submit(void *ring, void *record, u64 size)
+INLINE u64 wake_flag(void *ring, u64 size)
 {
 	u64 past_mark = bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) -
 			bpf_ringbuf_query(ring, BPF_RB_RING_SIZE) / 8;
-	u64 wake = past_mark < 4 * size ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP;
 
-	if (bpf_ringbuf_output(ring, record, size, wake))
+	return past_mark < 4 * size ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP;
+}
+
+INLINE void submit(void *ring, void *record, u64 size)
+{
+	if (bpf_ringbuf_output(ring, record, size, wake_flag(ring, size)))
 		COUNT(lost);
 }

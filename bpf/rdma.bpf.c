@@ -1,0 +1,59 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+/* RDMA's entry points. cmtrace/rdma/hooks.py says which of them a run attaches. */
+#include "rdma/calls.h"
+#include "rdma/wire.h"
+
+#define PTR(n) ((void *)ARG(n))
+
+OWNER_PROGRAMS
+
+ON_ENTRY(ib_post_send_mad, sight_send(AT_mad_sent, PTR(0), 0))
+ON_ENTRY(cm_send_handler, on_send_callback(PTR(1)))
+ON_ENTRY(cm_recv_handler, on_receive_callback(PTR(0), PTR(2)))
+ON_ENTRY(cm_queue_work_unlock, sight_cm_id(AT_cm_queue_work_unlock, PTR(0), false, 0))
+
+#define ON_CM_CALL(function, arguments)                        \
+	ON_ENTRY(function, on_cm_entry(AT_##function, PTR(0))) \
+	ON_RETURN(function, arguments, on_cm_return(AT_##function, RESULT))
+
+ON_CM_CALL(ib_cm_listen, 2)
+ON_CM_CALL(ib_send_cm_req, 2)
+ON_CM_CALL(ib_send_cm_mra, 4)
+ON_CM_CALL(ib_send_cm_rej, 6)
+ON_CM_CALL(ib_send_cm_rep, 2)
+ON_CM_CALL(ib_send_cm_rtu, 3)
+ON_CM_CALL(ib_send_cm_dreq, 3)
+ON_CM_CALL(ib_send_cm_drep, 3)
+ON_CM_CALL(ib_send_cm_sidr_req, 2)
+ON_CM_CALL(ib_send_cm_sidr_rep, 2)
+ON_CM_CALL(cma_ib_req_handler, 2)
+
+#ifndef ENGINE_BCC
+#include "rdma/ids.h"
+
+ON_TRACEPOINT(ib_mad_ib_send_mad, on_mad_sent(PTR(0)))
+ON_TRACEPOINT(ib_mad_send_done_resend, on_mad_sent(PTR(0)))
+ON_TRACEPOINT(ib_mad_recv_done_handler, on_mad_received(PTR(0), PTR(2)))
+
+ON_TRACEPOINT(cm_send_req, sight_id(AT_cm_send_req, PTR(0), false, 0))
+ON_TRACEPOINT(cm_send_sidr_req, sight_id(AT_cm_send_req, PTR(0), false, 0))
+ON_TRACEPOINT(cm_disconnect, sight_id(AT_cm_disconnect, PTR(0), false, 0))
+ON_TRACEPOINT(cm_id_destroy, sight_id(AT_cm_id_destroy, PTR(0), false, 0))
+ON_TRACEPOINT(cm_event_handler, on_event(PTR(0), PTR(1)))
+ON_TRACEPOINT(cm_event_done, on_event_done(PTR(0), PTR(1), ARG(2)))
+
+#define ON_ID_CALL(function, arguments, local, remote)                        \
+	ON_ENTRY(function, on_id_entry(AT_##function, PTR(0), local, remote)) \
+	ON_RETURN(function, arguments, on_id_return(AT_##function, RESULT))
+
+ON_RETURN(rdma_create_user_id, 4, on_id_created(RESULT_WORD))
+ON_RETURN(__rdma_create_kernel_id, 6, on_id_created(RESULT_WORD))
+ON_ID_CALL(rdma_bind_addr, 2, PTR(1), NULL)
+ON_ID_CALL(rdma_listen, 2, NULL, NULL)
+ON_ID_CALL(rdma_resolve_addr, 4, PTR(1), PTR(2))
+ON_ID_CALL(rdma_resolve_route, 2, NULL, NULL)
+ON_ID_CALL(rdma_connect_locked, 2, NULL, NULL)
+ON_ID_CALL(rdma_accept, 2, NULL, NULL)
+ON_ID_CALL(rdma_reject, 4, NULL, NULL)
+ON_ID_CALL(rdma_disconnect, 1, NULL, NULL)
+#endif

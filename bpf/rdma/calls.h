@@ -1,0 +1,81 @@
+/* Calls that take an ib_cm_id, and how any call's return finds the id again. */
+#pragma once
+#include "sightings.h"
+
+struct call_key {
+	u32 thread;
+	u32 site;
+};
+
+struct open_call {
+	u64 object;
+	u64 hidden; /* calls of the same function within this one, whose returns come first */
+};
+
+/* A kretprobe does not see the arguments. */
+DEFINE_MAP(rdma_calls, LRU_HASH, 1 << 12, struct call_key, struct open_call);
+
+INLINE struct call_key this_call(enum site site)
+{
+	return (struct call_key){ bpf_get_current_pid_tgid(), site };
+}
+
+INLINE void open_call(enum site site, void *object)
+{
+	struct call_key key = this_call(site);
+	struct open_call call = { (u64)object, 0 };
+
+	if (map_store(rdma_calls, &key, &call, BPF_ANY))
+		COUNT(untracked);
+}
+
+INLINE void hide_call(enum site site)
+{
+	struct call_key key = this_call(site);
+	struct open_call *outer = map_find(rdma_calls, &key);
+
+	if (outer)
+		outer->hidden++;
+}
+
+/* Gives the call's object, or NULL if its entry was hidden or not seen. */
+INLINE void *close_call(enum site site)
+{
+	struct call_key key = this_call(site);
+	struct open_call *call = map_find(rdma_calls, &key);
+
+	if (!call)
+		return NULL;
+	if (call->hidden) {
+		call->hidden--;
+		return NULL;
+	}
+
+	void *object = (void *)call->object;
+
+	map_delete(rdma_calls, &key);
+	return object;
+}
+
+INLINE void sight_cm_id(enum site site, struct ib_cm_id *cm_id, bool returned, int status)
+{
+	struct sighting *seen = cm_id ? begin_sighting(site, status) : NULL;
+
+	if (!seen)
+		return;
+	seen->returned = returned;
+	describe_device(seen, READ(cm_id->device));
+	describe_cm_id(seen, cm_id);
+	end_sighting(seen);
+}
+
+INLINE void on_cm_entry(enum site site, struct ib_cm_id *cm_id)
+{
+	open_call(site, cm_id);
+	sight_cm_id(site, cm_id, false, 0);
+}
+
+INLINE void on_cm_return(enum site site, int status)
+{
+	sight_cm_id(site, close_call(site), true, status);
+}

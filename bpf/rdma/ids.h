@@ -1,0 +1,129 @@
+/* What rdma_cm's consumers do and are told. An rdma_cm_id is the start of an rdma_id_private. */
+#pragma once
+#include "calls.h"
+
+#define MAX_ERRNO 4095
+
+INLINE void describe_owner(struct id_facts *facts, struct rdma_id_private *id)
+{
+	struct task_struct *task = READ(id->res.task);
+
+	if (task)
+		task_owner(&facts->owner, task);
+	else
+		kernel_owner(&facts->owner, READ(id->res.kern_name));
+	facts->run_delay_ns = task ? run_delay_ns(task) : -1;
+}
+
+INLINE void describe_route(struct id_facts *facts, struct rdma_route *route)
+{
+	struct net *net = READ(route->addr.dev_addr.net);
+	const struct ib_gid_attr *gid = READ(route->addr.dev_addr.sgid_attr);
+	struct net_device___named *netdev = gid ? READ(gid->ndev) : NULL;
+	struct sa_path_rec *path = READ(route->path_rec);
+
+	facts->netns = READ(net->ns.inum);
+	READ_INTO(facts->local, route->addr.src_addr);
+	READ_INTO(facts->remote, route->addr.dst_addr);
+	if (netdev)
+		READ_INTO(facts->netdev, netdev->name);
+	if (path) {
+		READ_INTO(facts->lgid, path->sgid);
+		READ_INTO(facts->rgid, path->dgid);
+		facts->pkey = __builtin_bswap16(READ(path->pkey));
+	}
+}
+
+/* Gives a sighting to end, or NULL. A wildcard listener has an internal id on each device. */
+INLINE struct sighting *begin_id_sighting(enum site site, struct rdma_id_private *id, int status)
+{
+	struct sighting *seen = id && !READ(id->internal_id) ? begin_sighting(site, status) : NULL;
+
+	if (!seen)
+		return NULL;
+
+	struct id_facts *facts = &seen->of.id;
+	struct ib_device *device = READ(id->id.device);
+	struct ib_cm_id *cm_id = READ(id->cm_id.ib);
+
+	seen->id_address = (u64)id;
+	facts->serial = READ(id->seq_num);
+	facts->state = READ(id->state);
+	facts->backlog = READ(id->backlog);
+	facts->qpn = READ(id->qp_num);
+	facts->port_space = READ(id->id.ps);
+	facts->has_port = READ(id->bind_list) != NULL;
+	describe_owner(facts, id);
+	describe_route(facts, &id->id.route);
+	describe_device(seen, device);
+	/* On an iWARP device the same union holds an iw_cm_id. */
+	if (cm_id && device && READ(device->node_type) == RDMA_NODE_IB_CA) {
+		describe_cm_id(seen, cm_id);
+		facts->remote_qpn =
+			__builtin_bswap32(READ(((struct cm_id_private *)cm_id)->remote_qpn));
+	}
+	return seen;
+}
+
+INLINE void sight_id(enum site site, struct rdma_id_private *id, bool returned, int status)
+{
+	struct sighting *seen = begin_id_sighting(site, id, status);
+
+	if (!seen)
+		return;
+	seen->returned = returned;
+	end_sighting(seen);
+}
+
+/* The addresses are the call's, or NULL: one that fails early never stores them in the id. */
+INLINE void on_id_entry(enum site site, struct rdma_id_private *id, void *local, void *remote)
+{
+	if (READ(id->internal_id)) {
+		hide_call(site);
+		return;
+	}
+	open_call(site, id);
+
+	struct sighting *seen = begin_id_sighting(site, id, 0);
+
+	if (!seen)
+		return;
+	if (local && READ(id->state) == RDMA_CM_IDLE)
+		bpf_probe_read_kernel(seen->of.id.local, sizeof(seen->of.id.local), local);
+	if (remote && !READ(id->id.route.path_rec))
+		bpf_probe_read_kernel(seen->of.id.remote, sizeof(seen->of.id.remote), remote);
+	end_sighting(seen);
+}
+
+INLINE void on_id_return(enum site site, int status)
+{
+	sight_id(site, close_call(site), true, status);
+}
+
+INLINE void on_id_created(u64 result)
+{
+	if (result < (u64)-MAX_ERRNO)
+		sight_id(AT_id_created, (void *)result, false, 0);
+}
+
+INLINE void sight_event(enum site site, struct rdma_id_private *id, struct rdma_cm_event *event,
+			int status)
+{
+	struct sighting *seen = begin_id_sighting(site, id, status);
+
+	if (!seen)
+		return;
+	seen->event = READ(event->event);
+	end_sighting(seen);
+}
+
+INLINE void on_event(struct rdma_id_private *id, struct rdma_cm_event *event)
+{
+	sight_event(AT_cm_event_handler, id, event, READ(event->status));
+}
+
+INLINE void on_event_done(struct rdma_id_private *id, struct rdma_cm_event *event, int result)
+{
+	if (result)
+		sight_event(AT_cm_event_done, id, event, result);
+}
