@@ -1,0 +1,1 @@
+"""Traces the RDMA connection manager: rdma_cm, and ib_cm below it."""

@@ -1,0 +1,94 @@
+"""Joins each sighting to its end, and hands it to the layer that it came from."""
+
+from typing import Protocol
+
+from cmtrace.events import Call
+from cmtrace.rdma.ends import End, Ends
+from cmtrace.rdma.ids import Ids, call_fields
+from cmtrace.rdma.mad import Mad
+from cmtrace.rdma.outcomes import Emit, Outcomes
+from cmtrace.rdma.sightings import CmId, Id, Sighting
+from cmtrace.rdma.wire import Wire
+
+_SENDING = ("mad_sent", "cm_send_handler")
+_REQUEST_HANDLER = "cma_ib_req_handler"
+
+
+class Host(Protocol):
+    """What a follower asks about the host that it traces."""
+
+    def module_of_owner(self, owner: bytes) -> str | None: ...
+    def module_at(self, address: int) -> str | None: ...
+    def netdev_of(self, device: str, port_number: int) -> str | None: ...
+    def name_owner(self, end: End) -> str: ...
+
+
+class Follower:
+    def __init__(
+        self,
+        host: Host,
+        emit: Emit,
+        capacity: int,
+        sees_ids: bool,
+        sees_mad_layer: bool,
+    ) -> None:
+        """Without the MAD layer's tracepoints, ib_cm's callback shows each received message."""
+        self._host, self._emit = host, emit
+        self._receiving = "mad_received" if sees_mad_layer else "cm_recv_handler"
+        self.ends = Ends(capacity)
+        self._outcomes = Outcomes(self.ends, emit)
+        self._wire = Wire(self.ends, self._outcomes, emit, sees_ids)
+        self._ids = Ids(self.ends, self._outcomes, emit, host.name_owner)
+
+    def follow(self, seen: Sighting) -> None:
+        if seen.message:
+            self._follow_message(seen, seen.message)
+        elif seen.id:
+            self._follow_id(seen, seen.id)
+        elif seen.cm:
+            self._follow_cm_id(seen, seen.cm)
+
+    def _follow_message(self, seen: Sighting, mad: Mad) -> None:
+        # A callback is about a message that has been seen: a request in it is no new one.
+        fresh = seen.site in ("mad_sent", self._receiving)
+        end = self.ends.of_message(seen, mad, sent=seen.site in _SENDING, fresh=fresh)
+        if seen.device and not end.id:
+            end.device = seen.device
+            end.netdev = self._host.netdev_of(seen.device, seen.port_number)
+        if seen.site == "mad_sent":
+            self._wire.sent(end, seen, mad)
+        elif seen.site == "cm_send_handler":
+            self._wire.send_callback(end, seen, mad)
+        elif seen.site == "cm_recv_handler":
+            self._wire.callback(end, seen, mad)
+        if seen.site == self._receiving:
+            self._wire.received(end, seen, mad)
+
+    def _follow_id(self, seen: Sighting, facts: Id) -> None:
+        if not (end := self.ends.of_id(seen, facts)):
+            return
+        if not end.id:
+            end.module = self._host.module_of_owner(facts.owner)
+        end.device = seen.device or end.device
+        end.learn_from_id(seen, facts)
+        self._outcomes.state(end, seen)
+        self._ids.follow(end, seen, facts)
+
+    def _follow_cm_id(self, seen: Sighting, cm: CmId) -> None:
+        end = self.ends.of_cm_id(seen, cm)
+        end.device = seen.device
+        if not end.handler:
+            end.handler = cm.handler
+            if not end.id and seen.site != _REQUEST_HANDLER:
+                self._name_direct_user(end, cm)
+        self._outcomes.state(end, seen)
+        if seen.returned:
+            self._emit(Call, end, seen, call_fields(seen.site, seen.status))
+            if seen.site == _REQUEST_HANDLER:
+                self._ids.request_handled(end, seen, cm)
+
+    def _name_direct_user(self, end: End, cm: CmId) -> None:
+        """IPoIB and SRP use ib_cm without rdma_cm, and only their callbacks say who they are."""
+        module = self._host.module_at(cm.handler)
+        if module and module != "rdma_cm":
+            end.module, end.unjudged, end.settled = module, True, True

@@ -1,0 +1,99 @@
+"""Makes the events, and filters them."""
+
+from collections import deque
+from operator import attrgetter
+from typing import NamedTuple
+
+import msgspec
+
+from cmtrace import matching
+from cmtrace.events import Event, make
+from cmtrace.kernel.btf import CType
+from cmtrace.kernel.names import OWNER_WANTED
+from cmtrace.kernel.session import Session
+from cmtrace.rdma.ends import End
+from cmtrace.rdma.host import LiveHost
+from cmtrace.rdma.mad import Mad
+from cmtrace.rdma.sightings import Sighting
+from cmtrace.rdma.vocabulary import REJECT_REASONS
+
+#: A message arrives before the kernel has found whose it is, so its event waits for that long.
+HOLD_NS = 500_000_000
+_OF_END = (
+    "conn netns laddr lport raddr rport role port device netdev lgid rgid service_id pkey qpn "
+    "remote_qpn comm_id remote_comm_id"
+).split()
+_values_of = attrgetter(*_OF_END)
+
+
+class _Draft(NamedTuple):
+    kind: type[Event]
+    end: End
+    time_ns: int
+    fields: dict[str, object]
+
+
+class Reporter:
+    def __init__(self, session: Session, host: LiveHost, struct_owner: CType, holds: bool) -> None:
+        self._session, self._host, self._holds = session, host, holds
+        self._flags_at = struct_owner.flags.offset
+        self._held: deque[_Draft] = deque()
+        self._events: list[Event] = []
+        filters = session.filters
+        self._kinds = frozenset(filters.events)
+        self._tests = [*matching.outcome_tests(filters), *matching.place_tests(filters)]
+        # A process that is killed leaves the kernel's filter before its ids are destroyed. An id
+        # that is first seen then is older than the trace, so its owner is one of these.
+        followed = tuple(pid for pid, _ in session.maps["followed"].items())
+        at_start = msgspec.structs.replace(filters, pid=filters.pid and followed, children=False)
+        self._owner_tests = list(matching.owner_tests(at_start))
+
+    def emit(self, kind: type[Event], end: End, seen: Sighting, fields: dict[str, object]) -> None:
+        if not seen.enabled or kind.event not in self._kinds:
+            return
+        draft = _Draft(kind, end, seen.time_ns, fields | {"cm_state": end.cm_state})
+        if self._holds and not end.settled:
+            self._held.append(draft)
+        else:
+            self._add(draft)
+
+    def take(self, now_ns: int | None) -> list[Event]:
+        """The events that are ready. All sightings up to `now_ns` are in; None ends all waits."""
+        held, self._held = self._held, deque()
+        for draft in held:
+            if now_ns is None or draft.time_ns + HOLD_NS < now_ns:
+                draft.end.settled = True
+            if draft.end.settled:
+                self._add(draft)
+            else:
+                self._held.append(draft)
+        events, self._events = self._events, []
+        return matching.select(events, self._tests)
+
+    def _add(self, draft: _Draft) -> None:
+        kind, end, time_ns, fields = draft
+        known = {"time": self._session.clock.text(time_ns), "proto": "rdma", "ok": True}
+        known |= self._host.owner(end)._asdict() | dict(zip(_OF_END, _values_of(end), strict=True))
+        if isinstance(mad := fields.pop("mad", None), Mad):
+            known |= self._of_message(mad)
+        event = make(kind, **known | fields)
+        if event.role == "client" and event.laddr in ("0.0.0.0", "::"):
+            event.laddr = None
+        if self._session.options.ancestors and end.owner and event.pid:
+            event.ancestors = self._session.owners.ancestors[end.owner]
+        if self._owner_wanted(end, event):
+            self._events.append(event)
+
+    def _of_message(self, mad: Mad) -> dict[str, object]:
+        fields: dict[str, object] = {}
+        if mad.name == "REJ":
+            reason = REJECT_REASONS.get(mad.status)
+            fields = {"reject_reason": mad.status, "reject_name": reason and reason.name}
+        if self._session.options.private_data:
+            fields["private_data"] = mad.private_data.rstrip(b"\0").hex() or None
+        return fields
+
+    def _owner_wanted(self, end: End, event: Event) -> bool:
+        if not self._owner_tests or (end.owner and end.owner[self._flags_at] & OWNER_WANTED):
+            return True
+        return end.unjudged and all(test(event) for test in self._owner_tests)
