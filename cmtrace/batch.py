@@ -62,6 +62,18 @@ class Health(NamedTuple):
     missed: int
 
 
+class Backlog(NamedTuple):
+    """A listener's accept queue, now."""
+
+    address: str | None
+    port: int
+    comm: str | None
+    pid: int | None
+    depth: int
+    limit: int
+    drops: int
+
+
 class View(Protocol):
     def add(self, batch: Batch) -> None:
         """A live source calls this several times a second, even with nothing to add."""
@@ -72,4 +84,8 @@ class View(Protocol):
 
     def finish(self) -> None:
         """The run has ended, and all its events have been added."""
+        return
+
+    def abandon(self) -> None:
+        """The run has ended in an error."""
         return

@@ -16,13 +16,16 @@ _PATIENCE_S = 1
 _PATIENCE_AFTER_TERM_S = 5
 
 
-def _run_when_told(gate: int, argv: Sequence[str], output_to_stderr: bool) -> NoReturn:
+def _run_when_told(
+    gate: int, argv: Sequence[str], output_to_stderr: bool, as_caller: bool
+) -> NoReturn:
     status = OWN_FAILURE
     try:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
             signal.signal(number, signal.SIG_DFL)
         if os.read(gate, 1):
-            sudo.become_caller()
+            if as_caller:
+                sudo.become_caller()
             if output_to_stderr:
                 os.dup2(2, 1)
             os.execvp(argv[0], list(argv))
@@ -36,12 +39,12 @@ def _run_when_told(gate: int, argv: Sequence[str], output_to_stderr: bool) -> No
 
 
 class Command:
-    def __init__(self, argv: Sequence[str], output_to_stderr: bool) -> None:
+    def __init__(self, argv: Sequence[str], output_to_stderr: bool, as_caller: bool) -> None:
         gate, self._gate = os.pipe()
         self.pid = os.fork()
         if not self.pid:
             os.close(self._gate)
-            _run_when_told(gate, argv, output_to_stderr)
+            _run_when_told(gate, argv, output_to_stderr, as_caller)
         os.close(gate)
         #: Readable once the command has ended.
         self.fd = os.pidfd_open(self.pid)

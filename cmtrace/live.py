@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from operator import attrgetter
 
 from cmtrace import matching
-from cmtrace.batch import Batch, Health
+from cmtrace.batch import Backlog, Batch, Health
 from cmtrace.errors import Unavailable
 from cmtrace.events import NS_PER_S, Lost, make
 from cmtrace.filters import Filters
@@ -25,6 +25,9 @@ _RDMA_MODULE = "/sys/module/ib_cm"
 
 class Live:
     """The probes are attached when this is made, and no event is missed from then on."""
+
+    #: As for recordings: how many runs the events come from.
+    runs = 1
 
     def __init__(self, filters: Filters, options: Options) -> None:
         self.tracers: list[Tracer] = []
@@ -48,6 +51,7 @@ class Live:
                 # Edge-triggered, so that a ring with a few records in it does not end the wait.
                 self._poller.register(tracer.ring.fd, select.EPOLLIN | select.EPOLLET)
             self._resources = stack.pop_all()
+        self.started = self.session.clock.now()
         self.session.state.enabled = not options.paused
 
     def __enter__(self) -> "Live":
@@ -90,6 +94,14 @@ class Live:
     def collect(self) -> None:
         """Has pending() give the kernel's counts now, instead of at the next second."""
         self._ready.append(self._sweep(bool(self.session.state.enabled)))
+
+    def backlogs(self) -> list[Backlog]:
+        tcp = [tracer for tracer in self.tracers if isinstance(tracer, TcpTracer)]
+        return [
+            Backlog(at.address, at.port, at.owner.comm, at.owner.pid, depth, limit, drops)
+            for tracer in tcp
+            for at, depth, limit, drops in tracer.queues.now()
+        ]
 
     def health(self) -> Health:
         state = self.session.state

@@ -50,3 +50,6 @@ class Options(msgspec.Struct, frozen=True):
     ancestors: bool = False
     paused: bool = False
     counting: Counting | None = None
+
+    def but(self, **changes: object) -> "Options":
+        return msgspec.structs.replace(self, **changes)

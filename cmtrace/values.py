@@ -7,6 +7,7 @@ import socket
 import stat
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import datetime, timezone
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
@@ -92,6 +93,22 @@ def network(text: str) -> Network:
     if isinstance(parsed, IPv6Network) and (mapped := parsed.network_address.ipv4_mapped):
         return IPv4Network((mapped, parsed.prefixlen - 96))
     return parsed
+
+
+def positive(text: str) -> int:
+    if _NUMBER.fullmatch(text) and 0 < int(text) < 2**31:
+        return int(text)
+    raise BadValue(f"{text!r} is not a count: give a whole number above zero")
+
+
+def listen_address(text: str) -> tuple[str, int]:
+    """Without an address it is loopback. Port 0 takes any free one."""
+    host, _, port = text.rpartition(":")
+    if _NUMBER.fullmatch(port) and int(port) < 2**16 and "/" not in host:
+        with suppress(BadValue):
+            address = network(host if host not in ("", "localhost") else "127.0.0.1")
+            return str(address.network_address), int(port)
+    raise BadValue(f"{text!r} is not an address and port: give 127.0.0.1:9747 or [::]:9747")
 
 
 def pid(text: str) -> int:

@@ -25,7 +25,7 @@ from cmtrace.kernel.syscalls import MACHINE, load_program
 
 SOURCES = DIRECTORY / "src"
 CACHE = Path(os.environ.get("CACHE_DIRECTORY", "/var/cache/cmtrace"))
-#: A virtual environment cannot import the distribution's binding, but the distribution's Python can.
+#: A virtual environment cannot import the distribution's binding; its own Python can.
 PYTHONS = ("/usr/bin/python3", "/usr/libexec/platform-python", sys.executable)
 _LOAD_IMM64 = 0x18
 
@@ -39,7 +39,7 @@ def headers() -> Path:
             return place
     raise Unavailable(
         f"BCC needs this kernel's headers, and {directory} has none",
-        f"install linux-headers-{release} (Debian, Ubuntu) or kernel-devel-{release} (Fedora, RHEL)",
+        f"install linux-headers-{release} (Debian, Ubuntu) or kernel-devel (Fedora, RHEL)",
     )
 
 

@@ -48,7 +48,7 @@ def refusal(hook: Hook, error: OSError) -> Unavailable:
         return Unavailable(f"this kernel has no {hook}", "use a kernel that has, or other --hooks")
     return Unavailable(
         f"the kernel refuses {hook} ({error.strerror})",
-        "run as root, or use other --hooks; `cmtrace doctor` lists what works",
+        "use other --hooks" if os.geteuid() == 0 else "run as root, or use other --hooks",
     )
 
 

@@ -98,7 +98,7 @@ class Session:
         return probes
 
     def turn_epoch(self) -> int:
-        """Has the programs write other entries of their tables. Gives the epoch that is now still."""
+        """Has the programs write other entries of their tables. Gives the epoch that ended."""
         ended: int = self.state.epoch
         self.state.epoch = ended + 1
         wait_for_running_programs()

@@ -7,6 +7,7 @@ import msgspec
 
 from cmtrace.filters import Filters
 from cmtrace.text import decode_name
+from cmtrace.version import VERSION
 
 FORMAT_VERSION = 1
 
@@ -38,10 +39,22 @@ def _plain(value: object) -> object:
     return value if isinstance(value, int) else decode_name(os.fsencode(str(value)))
 
 
-def describe_filters(filters: Filters) -> dict[str, object]:
+def describe(engine: str, hooks: dict[str, str], filters: Filters, started: str) -> Header:
     defaults = Filters(events=())
-    return {
+    chosen = {
         name: _plain(value)
         for name, value in msgspec.structs.asdict(filters).items()
         if value != getattr(defaults, name)
     }
+    return Header(
+        format="cmtrace",
+        version=FORMAT_VERSION,
+        cmtrace=VERSION,
+        host=decode_name(os.fsencode(os.uname().nodename)),
+        kernel=os.uname().release,
+        engine=engine.lower(),
+        hooks=hooks,
+        filters=chosen,
+        started=started,
+        run=os.urandom(8).hex(),
+    )

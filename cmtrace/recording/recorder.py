@@ -4,7 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection
 
-from cmtrace.batch import Batch
+from cmtrace.batch import Batch, View
 from cmtrace.encoding import event_lines
 from cmtrace.events import Event, Lost, format_time, make
 from cmtrace.recording.files import Files
@@ -16,7 +16,7 @@ _FLUSH_BYTES = 1 << 20
 _OVERHEAD_BYTES = 180
 
 
-class Recorder:
+class Recorder(View):
     def __init__(self, files: Files) -> None:
         self._files = files
         self._unwritten = bytearray()
@@ -40,7 +40,7 @@ class Recorder:
         self._files.close()
 
 
-class FlightRecorder:
+class FlightRecorder(View):
     """Keeps the last `before_ns` in memory. A trigger writes that, and the next `after_ns`."""
 
     def __init__(

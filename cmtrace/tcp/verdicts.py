@@ -12,28 +12,10 @@ Sign = IntFlag(
 )
 ROLES = (None, "client", "server")
 SEGMENTS = (None, "SYN", "SYN-ACK", "RST", "ACK")
-PHASES = (
-    "socket",
-    "bind",
-    "route",
-    "handshake",
-    "wakeup",
-    "app",
-    "setup",
-    "runqueue",
-    "accept_queue",
-)
-STATES = (
-    None,
-    "ESTABLISHED",
-    "SYN_SENT",
-    "SYN_RECV",
-    "FIN_WAIT1",
-    "FIN_WAIT2",
-    "TIME_WAIT",
-    "CLOSE",
-)
-STATES += ("CLOSE_WAIT", "LAST_ACK", "LISTEN", "CLOSING", "NEW_SYN_RECV")
+PHASES = ["socket", "bind", "route", "handshake", "wakeup", "app"]
+PHASES += ["setup", "runqueue", "accept_queue"]
+STATES = [None, "ESTABLISHED", "SYN_SENT", "SYN_RECV", "FIN_WAIT1", "FIN_WAIT2", "TIME_WAIT"]
+STATES += ["CLOSE", "CLOSE_WAIT", "LAST_ACK", "LISTEN", "CLOSING", "NEW_SYN_RECV"]
 
 _ICMP_ERRORS = {"EHOSTUNREACH", "ENETUNREACH", "ECONNREFUSED", "EACCES", "EHOSTDOWN", "ENONET"}
 _ICMP_ERRORS |= {"ENOPROTOOPT", "EPROTO"}

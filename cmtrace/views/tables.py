@@ -109,3 +109,18 @@ class Tables(View):
         marked = dict.fromkeys(self._layout.by, OTHER)
         rows = [row | marked if row.get("other") else row for row in rows]
         self._output.write(csv_lines([row[name] for name in self._csv_columns] for row in rows))
+
+
+class StreamThenTable(View):
+    """Every event, and then a table of those that have a cause."""
+
+    def __init__(self, output: Output, stream: View, table: Tables) -> None:
+        self._output, self._stream, self._table = output, stream, table
+
+    def add(self, batch: Batch) -> None:
+        self._stream.add(batch)
+        self._table.add(Batch([event for event in batch.events if event.cause]))
+
+    def finish(self) -> None:
+        self._output.print()
+        self._table.finish()

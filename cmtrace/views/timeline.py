@@ -36,7 +36,9 @@ class Timeline(View):
     def add(self, batch: Batch) -> None:
         self._ladders.add(batch.events)
         if self._live or batch.events:
-            self._draw(self._ladders.due(time.time_ns() if self._live else batch.events[-1].time_ns))
+            self._draw(
+                self._ladders.due(time.time_ns() if self._live else batch.events[-1].time_ns)
+            )
 
     def finish(self) -> None:
         self._draw(self._ladders.rest())

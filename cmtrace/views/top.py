@@ -3,9 +3,8 @@
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
-from cmtrace.batch import Batch, View
+from cmtrace.batch import Backlog, Batch, View
 from cmtrace.events import Lost
 from cmtrace.text import duration, endpoint, printable, process
 from cmtrace.views.histogram import Histogram
@@ -18,16 +17,6 @@ SORTS = ("rate", "count", "failed", "p99")
 _MAX_ROWS = 5_000
 _RATE_S = 3
 _KEYS = "q quit  p pause  s sort  g group  r reset"
-
-
-class Backlog(NamedTuple):
-    address: str | None
-    port: int
-    comm: str | None
-    pid: int | None
-    depth: int
-    limit: int
-    drops: int
 
 
 def counted_fields(by: Sequence[str]) -> tuple[str, ...]:
@@ -119,6 +108,8 @@ class Top(View):
     def finish(self) -> None:
         self._screen.close()
 
+    abandon = finish
+
     def _reset(self) -> None:
         self._rows: defaultdict[Key, Figures] = defaultdict(Figures)
         self._recent: deque[tuple[float, Counter[Key]]] = deque([(time.monotonic(), Counter())])
@@ -179,8 +170,12 @@ class Top(View):
     def _queues(self) -> Section:
         fullest = sorted(self._backlogs(), key=lambda q: (-q.depth / (q.limit + 1), -q.drops))
         rows = [
-            [endpoint(q.address, q.port), printable(process(q.comm, q.pid))]
-            + [f"{q.depth}/{q.limit}", f"{q.drops:,}"]
+            [
+                endpoint(q.address, q.port),
+                printable(process(q.comm, q.pid)),
+                f"{q.depth}/{q.limit}",
+                f"{q.drops:,}",
+            ]
             for q in fullest
         ]
         return Section(["listener", "owner", "queue", "drops"], rows, range(2, 4))

@@ -6,8 +6,8 @@ from typing import Any
 from cmtrace.events import Accept, Call, Close, Connect, Event, Listen, Message, State
 from cmtrace.text import duration, plural
 
-PHASE_ORDER = ("socket", "bind", "resolve_addr", "resolve_route", "app", "route", "handshake")
-PHASE_ORDER += ("wakeup", "setup", "runqueue", "accept_queue")
+PHASE_ORDER = ["socket", "bind", "resolve_addr", "resolve_route", "app", "route", "handshake"]
+PHASE_ORDER += ["wakeup", "setup", "runqueue", "accept_queue"]
 
 
 def phase_rank(phase: str) -> int:

@@ -1,0 +1,3 @@
+from cmtrace.cli import main
+
+main(prog_name="cmtrace")
