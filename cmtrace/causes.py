@@ -46,11 +46,11 @@ _TABLE = [
      "another socket holds that address and port",
      "Find the holder with `ss -tanp`. A server that restarts needs SO_REUSEADDR to get past "
      "its old connections."),
-    ("address_unavailable", "tcp", "EADDRNOTAVAIL",
+    ("address_unavailable", "tcp rdma", "EADDRNOTAVAIL",
      "this host has no such local address",
      "Compare with `ip address` in the process's namespace. A new IPv6 address is unusable "
      "while it is tentative."),
-    ("not_permitted", "tcp", "EACCES EPERM",
+    ("not_permitted", "tcp rdma", "EACCES EPERM",
      "the kernel did not allow the call",
      "A port below 1024 needs CAP_NET_BIND_SERVICE. Otherwise look for a prohibit route, a "
      "cgroup BPF program, or an SELinux or AppArmor denial."),
@@ -140,7 +140,7 @@ _TABLE = [
      "the peer never answered the request to disconnect",
      "The peer or the path went away first. Check the port's state on both ends."),
     ("rejected", "rdma", "ECONNREFUSED",
-     "the peer's connection manager refused for another reason",
+     "a connection manager refused for another reason",
      "Run `cmtrace explain rej NUMBER` with the event's reject reason."),
 ]
 # fmt: on

@@ -1,10 +1,12 @@
-"""What `cmtrace explain` knows of causes, errnos and TCP's states."""
+"""What `cmtrace explain` knows of causes, errnos, states, and RDMA's messages, events and rejects."""
 
 import errno
 import os
+import re
 from typing import NamedTuple
 
 from cmtrace.causes import CAUSES, Cause
+from cmtrace.rdma import vocabulary
 
 
 class Entry(NamedTuple):
@@ -48,16 +50,42 @@ def _of_cause(cause: Cause) -> Entry:
 
 
 def lookup(word: str) -> list[Entry]:
-    """An errno comes with each cause that can lie behind it."""
-    name = word.upper().replace("-", "_")
-    if cause := CAUSES.get(name.lower()):
-        return [_of_cause(cause)]
+    """Every meaning of a word. An errno comes with each cause that can lie behind it."""
+    name = re.sub(r"[-\s]+", "_", word.strip().upper())
+    cause = CAUSES.get(name.lower())
+    entries = [_of_cause(cause)] if cause else []
     if (state := name.removeprefix("TCP_").replace("WAIT_", "WAIT")) in TCP_STATES:
-        return [Entry(f"{state} (a TCP state)", *TCP_STATES[state])]
+        entries.append(Entry(f"{state} (a TCP state)", *TCP_STATES[state]))
+    return [*entries, *_of_rdma_word(name), *_of_reject(name), *_of_errno(word)]
 
+
+def _of_rdma_word(name: str) -> list[Entry]:
+    tables = (
+        ("an RDMA CM message", "", vocabulary.MESSAGES),
+        ("an RDMA CM state", "IB_CM_", vocabulary.CM_STATES),
+        ("an rdma_cm event", "RDMA_CM_EVENT_", vocabulary.EVENTS),
+    )
+    return [
+        Entry(f"{short} ({what})", table[short])
+        for what, prefix, table in tables
+        if (short := name.removeprefix(prefix)) in table
+    ]
+
+
+def _of_reject(name: str) -> list[Entry]:
+    """By name, or as "rej 28"."""
+    asked = re.sub(r"^(IB_CM_)?REJ(ECT(ED)?)?_?", "", name)
+    return [
+        Entry(f"REJ {number} {reason.name} (an RDMA reject reason)", reason.meaning, reason.check)
+        for number, reason in vocabulary.REJECT_REASONS.items()
+        if asked == reason.name or (asked == str(number) and asked != name)
+    ]
+
+
+def _of_errno(word: str) -> list[Entry]:
     numbers = {name: number for number, name in errno.errorcode.items()}
     digits = word.removeprefix("-")
-    number = int(digits) if digits.isdecimal() and len(digits) < 5 else numbers.get(name)
+    number = int(digits) if digits.isdecimal() and len(digits) < 5 else numbers.get(word.upper())
     if number is None or number not in errno.errorcode:
         return []
     name = errno.errorcode[number]

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from cmtrace.kernel.hooks import CALL_KINDS, Hook
 
-FUNCTION_HOOKS = ("fentry", "kprobe")
-_SERVICES = "req mra rej rep rtu dreq drep sidr_req sidr_rep".split()
+#: In the order of preference. To find a module's function for fentry, libbpf searches every
+#: module's types, which takes seconds; a kprobe's higher cost is nothing at this rate of calls.
+FUNCTION_HOOKS = ("kprobe", "fentry")
+_SERVICES = "req mra rej rep rtu dreq drep sidr_req sidr_rep"
 _ID_CALLS = "bind_addr listen resolve_addr resolve_route connect_locked accept reject disconnect"
 _ID_TRACEPOINTS = "id_destroy event_done event_handler disconnect send_req send_sidr_req"
 _MAD_TRACEPOINTS = "ib_send_mad send_done_resend recv_done_handler"
@@ -50,7 +52,7 @@ def _function_hooks(choice: str, reach: Reach, kinds: Collection[str], phases: b
         hooks += [Hook(back, "rdma_create_user_id"), Hook(back, "__rdma_create_kernel_id")]
 
     if "call" in kinds or "state" in kinds:
-        for function in ("ib_cm_listen", *(f"ib_send_cm_{name}" for name in _SERVICES)):
+        for function in ("ib_cm_listen", *(f"ib_send_cm_{name}" for name in _SERVICES.split())):
             hooks += both(function, f"calls of {function}")
         hooks.append(Hook(entry, "cm_queue_work_unlock", "some states"))
     else:

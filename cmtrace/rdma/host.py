@@ -33,7 +33,7 @@ class LiveHost:
     def __init__(self, owners: Owners) -> None:
         self._owners = owners
         self._modules = Memo(_module_at)
-        self._netdevs = Memo(lambda port: netdev_of(*port))
+        self._netdevs: Memo[tuple[str, int], str | None] = Memo(lambda port: netdev_of(*port))
 
     def refresh(self) -> None:
         self._netdevs.clear()

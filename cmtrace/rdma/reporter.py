@@ -1,6 +1,5 @@
 """Makes the events, and filters them."""
 
-from collections import deque
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -19,16 +18,13 @@ from cmtrace.rdma.vocabulary import REJECT_REASONS
 
 #: A message arrives before the kernel has found whose it is, so its event waits for that long.
 HOLD_NS = 500_000_000
-_OF_END = (
-    "conn netns laddr lport raddr rport role port device netdev lgid rgid service_id pkey qpn "
-    "remote_qpn comm_id remote_comm_id"
-).split()
+_OF_END = ["conn", "netns", "laddr", "lport", "raddr", "rport", "role", "port", "device", "netdev"]
+_OF_END += ["lgid", "rgid", "service_id", "pkey", "qpn", "remote_qpn", "comm_id", "remote_comm_id"]
 _values_of = attrgetter(*_OF_END)
 
 
 class _Draft(NamedTuple):
     kind: type[Event]
-    end: End
     time_ns: int
     fields: dict[str, object]
 
@@ -37,7 +33,7 @@ class Reporter:
     def __init__(self, session: Session, host: LiveHost, struct_owner: CType, holds: bool) -> None:
         self._session, self._host, self._holds = session, host, holds
         self._flags_at = struct_owner.flags.offset
-        self._held: deque[_Draft] = deque()
+        self._held: dict[End, list[_Draft]] = {}
         self._events: list[Event] = []
         filters = session.filters
         self._kinds = frozenset(filters.events)
@@ -51,27 +47,25 @@ class Reporter:
     def emit(self, kind: type[Event], end: End, seen: Sighting, fields: dict[str, object]) -> None:
         if not seen.enabled or kind.event not in self._kinds:
             return
-        draft = _Draft(kind, end, seen.time_ns, fields | {"cm_state": end.cm_state})
-        if self._holds and not end.settled:
-            self._held.append(draft)
-        else:
-            self._add(draft)
+        draft = _Draft(kind, seen.time_ns, fields | {"cm_state": end.cm_state})
+        self._held.setdefault(end, []).append(draft)
+        if end.settled or not self._holds:
+            self._release(end)
 
     def take(self, now_ns: int | None) -> list[Event]:
         """The events that are ready. All sightings up to `now_ns` are in; None ends all waits."""
-        held, self._held = self._held, deque()
-        for draft in held:
-            if now_ns is None or draft.time_ns + HOLD_NS < now_ns:
-                draft.end.settled = True
-            if draft.end.settled:
-                self._add(draft)
-            else:
-                self._held.append(draft)
+        for end, drafts in list(self._held.items()):
+            if end.settled or now_ns is None or drafts[0].time_ns + HOLD_NS < now_ns:
+                self._release(end)
         events, self._events = self._events, []
         return matching.select(events, self._tests)
 
-    def _add(self, draft: _Draft) -> None:
-        kind, end, time_ns, fields = draft
+    def _release(self, end: End) -> None:
+        for draft in self._held.pop(end):
+            self._add(end, draft)
+
+    def _add(self, end: End, draft: _Draft) -> None:
+        kind, time_ns, fields = draft
         known = {"time": self._session.clock.text(time_ns), "proto": "rdma", "ok": True}
         known |= self._host.owner(end)._asdict() | dict(zip(_OF_END, _values_of(end), strict=True))
         if isinstance(mad := fields.pop("mad", None), Mad):

@@ -16,12 +16,11 @@ _CM_STATES = dict(enumerate(vocabulary.CM_STATES))
 _EVENTS = dict(enumerate(vocabulary.EVENTS))
 _EVENT_SITES = ("cm_event_handler", "cm_event_done")
 #: In the order of enum rdma_cm_state.
-_ID_STATES = dict(
-    enumerate(
-        "IDLE ADDR_QUERY ADDR_RESOLVED ROUTE_QUERY ROUTE_RESOLVED CONNECT DISCONNECT ADDR_BOUND "
-        "LISTEN DEVICE_REMOVAL DESTROYING".split()
-    )
+_ID_STATE_NAMES = (
+    "IDLE ADDR_QUERY ADDR_RESOLVED ROUTE_QUERY ROUTE_RESOLVED CONNECT DISCONNECT ADDR_BOUND LISTEN "
+    "DEVICE_REMOVAL DESTROYING"
 )
+_ID_STATES = dict(enumerate(_ID_STATE_NAMES.split()))
 
 
 class CmId(NamedTuple):
