@@ -1,0 +1,72 @@
+"""One fabric and one tracer serve all tests. Each test has a port of its own."""
+
+import subprocess
+from contextlib import ExitStack, closing
+
+import pytest
+
+from tests.rdma import fabric, tracing
+from tests.rdma.librdmacm import Id
+
+
+@pytest.fixture(scope="session")
+def run_without_modules():
+    """What the command said before the fabric was built."""
+    fabric.remove()
+    command = [*tracing.COMMAND, "--proto=rdma", "--duration=1ms"]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def roce(run_without_modules):
+    fabric.build()
+
+
+@pytest.fixture(scope="session")
+def trace(roce):
+    with tracing.Trace("--events=all", "--phases") as shared:
+        yield shared
+    assert not shared.matching(event="lost")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def unanswered(trace):
+    """The kernel takes 98 s to give up on it, so it starts first and test_timeouts.py ends it."""
+    with Id() as client:
+        yield client.connect(fabric.SILENT, next(tracing.ports))
+
+
+@pytest.fixture
+def port():
+    return next(tracing.ports)
+
+
+@pytest.fixture
+def keep():
+    """Closes what it is given, at the end of the test."""
+    with ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def new_id(keep):
+    return lambda *arguments: keep(Id(*arguments))
+
+
+@pytest.fixture
+def far(keep):
+    return keep(closing(fabric.FarHost()))
+
+
+@pytest.fixture
+def spawn():
+    processes = []
+
+    def start(command):
+        processes.append(subprocess.Popen(command.split()))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.wait()

@@ -1,0 +1,138 @@
+"""Real programs and a real kernel consumer, from listen to close."""
+
+import os
+import struct
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.rdma import fabric
+from tests.rdma.fabric import HERE, HERE_V6
+from tests.rdma.tracing import pick
+
+pytestmark = pytest.mark.guest_only
+
+NVME_PORT = 4420
+SUBSYSTEM = "nqn.2024-01.org.example:cmtrace"
+
+
+@pytest.fixture
+def converse(trace, spawn, port):
+    """Runs a server and its client to the end, and checks the messages against the kernel's."""
+
+    def run(server_command, client_command, closes):
+        before = Counter(fabric.received_counts())
+        server = spawn(f"{server_command} -p {port}")
+        trace.wait(event="listen", port=port)
+        client = spawn(f"{client_command} -p {port}")
+        assert (client.wait(60), server.wait(60)) == (0, 0)
+        trace.wait(closes, event="close", port=port)
+        sent = trace.matching(event="message", direction="sent", port=port)
+        received = trace.wait(len(sent), event="message", direction="received", port=port)
+        counted = Counter(fabric.received_counts()) - before
+        assert Counter(event["message"] for event in received) == counted
+        assert Counter(event["message"] for event in sent) == counted
+        assert {event["pid"] for event in trace.matching(port=port, role="server")} == {server.pid}
+        assert {event["pid"] for event in trace.matching(port=port, role="client")} == {client.pid}
+        return server.pid, client.pid, counted
+
+    return run
+
+
+@pytest.mark.parametrize("address", [HERE, HERE_V6])
+def test_rping(trace, converse, port, address):
+    server, client, counted = converse(
+        f"rping -s -C1 -a {address}", f"rping -c -C1 -a {address}", 3
+    )
+
+    assert trace.story(pid=server) == ["listen", "accept", "close", "close"]
+    assert trace.story(pid=client) == ["connect", "close"]
+    assert counted["REQ"] == counted["REP"] == counted["RTU"] == 1
+    connect, accept = trace.only(event="connect", port=port), trace.only(event="accept", port=port)
+    assert pick(connect, "ok", "comm", "uid", "raddr", "rport") == (True, "rping", 0, address, port)
+    assert pick(connect, "device", "netdev") == (fabric.DEVICE, fabric.NETDEV)
+    assert pick(connect, "service_id", "pkey") == (0x0106 << 16 | port, 0xFFFF)
+    assert connect["netns"] == Path("/proc/self/ns/net").stat().st_ino
+    assert connect["lgid"].endswith(address)
+    local, remote = ("laddr", "lport", "qpn", "comm_id"), ("raddr", "rport", "remote_qpn")
+    remote += ("remote_comm_id",)
+    assert all(pick(connect, *local, *remote))
+    assert pick(connect, *local, *remote) == pick(accept, *remote, *local)
+    assert connect["conn"] != accept["conn"]
+
+
+def test_ucmatose_with_a_wildcard_listener(trace, converse, port):
+    server, client, counted = converse("ucmatose -c 7", f"ucmatose -c 7 -s {HERE}", 15)
+
+    assert Counter(trace.story(pid=server)) == {"listen": 1, "accept": 7, "close": 8}
+    assert Counter(trace.story(pid=client)) == {"connect": 7, "close": 7}
+    assert counted == dict.fromkeys(("REQ", "REP", "RTU", "DREQ", "DREP"), 7)
+    assert {event["closed_by"] for event in trace.matching(event="close", pid=server)} == {"local"}
+    assert {event["closed_by"] for event in trace.matching(event="close", pid=client)} == {"remote"}
+
+
+def test_udaddy(trace, converse, port):
+    server, client, counted = converse("udaddy -c 3", f"udaddy -c 3 -s {HERE}", 7)
+
+    assert Counter(trace.story(pid=server)) == {"listen": 1, "accept": 3, "close": 4}
+    assert Counter(trace.story(pid=client)) == {"connect": 3, "close": 3}
+    assert counted == {"SIDR_REQ": 3, "SIDR_REP": 3}
+    served = {event["qpn"] for event in trace.matching(event="accept", port=port)}
+    assert {event["remote_qpn"] for event in trace.matching(event="connect", port=port)} == served
+    assert len(served) == 3
+
+
+def connect_nvme(port):
+    """Gives the controller's name."""
+    fabrics = os.open("/dev/nvme-fabrics", os.O_RDWR)
+    try:
+        os.write(fabrics, f"transport=rdma,traddr={HERE},trsvcid={port},nqn={SUBSYSTEM}".encode())
+        return "nvme" + os.read(fabrics, 100).decode().split(",")[0].removeprefix("instance=")
+    finally:
+        os.close(fabrics)
+
+
+@pytest.fixture
+def nvme_target(port):
+    root = "/sys/kernel/config/nvmet"
+    fabric.shell(f"""
+        [ -d {root} ] || mount -t configfs none /sys/kernel/config
+        cd {root}
+        mkdir subsystems/{SUBSYSTEM} ports/1
+        echo 1 > subsystems/{SUBSYSTEM}/attr_allow_any_host
+        cd ports/1
+        echo rdma > addr_trtype; echo ipv4 > addr_adrfam
+        echo {HERE} > addr_traddr; echo {port} > addr_trsvcid
+        ln -s {root}/subsystems/{SUBSYSTEM} subsystems/
+    """)
+    yield
+    fabric.shell(f"cd {root}; rm ports/1/subsystems/*; rmdir ports/1 subsystems/{SUBSYSTEM}")
+
+
+def test_the_nvme_host_and_target_are_kernel_modules(trace, nvme_target, port):
+    controller = Path("/sys/class/nvme", connect_nvme(port))
+    queues = int((controller / "queue_count").read_text())
+    (controller / "delete_controller").write_text("1")
+
+    trace.wait(2 * queues, event="close", port=port)
+    assert Counter(trace.story(port=port, comm="nvme_rdma")) == {"connect": queues, "close": queues}
+    assert trace.story(port=port, comm="nvmet_rdma").count("accept") == queues
+    assert {event["pid"] for event in trace.matching(port=port)} == {None}
+    admin, first, *_ = trace.matching(port=port, message="REQ", direction="received")
+    assert admin["detail"].endswith("the admin queue")
+    assert first["detail"].endswith("I/O queue 1")
+
+
+def test_an_nvme_reject_is_decoded(trace, new_id, keep):
+    listener = new_id().listen(HERE, NVME_PORT)
+    with ThreadPoolExecutor() as pool:
+        attempt = pool.submit(connect_nvme, NVME_PORT)
+        keep(listener.next_request()).reject(struct.pack("<HH", 0, 8))
+        assert isinstance(attempt.exception(), OSError)
+
+    connect = trace.only(event="connect", port=NVME_PORT)
+    assert pick(connect, "comm", "pid", "cause") == ("nvme_rdma", None, "consumer_reject")
+    assert pick(connect, "reject_reason", "reject_name") == (28, "CONSUMER_DEFINED")
+    assert connect["detail"] == "the NVMe target refused the admin queue: invalid ORD"

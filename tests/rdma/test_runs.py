@@ -1,0 +1,136 @@
+"""Tracers of their own: filters, what is older than the tracer, and each kind of hook."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.rdma.fabric import DEVICE, HERE, HERE_TOO, NETDEV
+from tests.rdma.librdmacm import Told, join
+from tests.rdma.tracing import COMMAND, Trace, pick, ports
+
+pytestmark = pytest.mark.guest_only
+
+
+def test_without_the_modules_it_says_what_to_load(run_without_modules):
+    assert run_without_modules.returncode == 1
+    assert "modprobe rdma_cm" in run_without_modules.stderr
+
+
+def test_pid_follows_what_is_older_than_the_tracer(trace, spawn, new_id, port):
+    server = spawn(f"rping -s -P -p {port}")
+    trace.wait(event="listen", port=port)
+    clients = [new_id().connect(HERE, port) for _ in range(2)]
+    for client in clients:
+        client.establish()
+    trace.wait(2, function="RDMA_CM_EVENT_ESTABLISHED", port=port)
+    server.send_signal(signal.SIGSTOP)
+    first, second = (client.port for client in clients)
+
+    with Trace(f"--pid={server.pid}", "--events=close,connect,reject,message") as own:
+        assert new_id().connect(HERE, next(ports)).told() == Told("REJECTED", 8)
+        clients[0].disconnect()
+        own.wait(event="close")
+        server.kill()
+        own.wait(3, event="close")
+
+    assert {pick(event, "pid", "comm", "lport") for event in own.events} == {
+        (server.pid, "rping", port)
+    }
+    closes = {pick(e, "rport", "closed_by", "duration_ns") for e in own.matching(event="close")}
+    assert closes == {(first, "remote", None), (second, "local", None), (None, "local", None)}
+    assert own.matching(message="DREQ", direction="received")[0]["rport"] == first
+
+
+def exercise(own, new_id, keep, port):
+    """One good connection and the three refusals. Gives the causes of the four connects."""
+    listener = new_id().listen(HERE, port)
+    client = new_id().connect(HERE, port, data=b"hello")
+    server = keep(join(listener, client))
+    client.disconnect()
+    assert server.told() == Told("DISCONNECTED")
+    server.disconnect()
+    assert client.told() == Told("DISCONNECTED")
+
+    assert new_id().connect(HERE_TOO, port).told() == Told("REJECTED", 28)
+    refused = new_id().connect(HERE, port)
+    keep(listener.next_request()).reject(b"no")
+    assert refused.told() == Told("REJECTED", 28)
+    listener.close()
+    assert new_id().connect(HERE, port).told() == Told("REJECTED", 8)
+
+    causes = [event["cause"] for event in own.wait(4, event="connect", port=port)]
+    assert [event["cause"] for event in own.matching(event="reject", port=port)] == causes[1:]
+    assert len(own.matching(event="accept", port=port)) == 1
+    closes = own.matching(event="close", port=port, raddr=HERE)
+    assert {pick(e, "role", "closed_by") for e in closes} == {
+        ("client", "local"),
+        ("server", "remote"),
+    }
+    return causes
+
+
+def test_fentry_with_filters_and_private_data(new_id, keep, port):
+    filters = (f"--port={port}", f"--device={NETDEV}")
+    with Trace("--hooks=fentry", "--private-data", *filters) as own:
+        new_id().connect(HERE, next(ports)).told()
+        causes = exercise(own, new_id, keep, port)
+
+    assert causes == [None, "listener_mismatch", "consumer_reject", "no_listener"]
+    assert {event["port"] for event in own.events} == {port}
+    assert own.story()[0] == "listen"
+    assert own.matching(event="connect", cause="consumer_reject")[0]["private_data"] == b"no".hex()
+
+
+def test_tracepoints_alone(new_id, keep, port):
+    with Trace("--hooks=tracepoint", f"--device={DEVICE}") as own:
+        causes = exercise(own, new_id, keep, port)
+
+    assert causes == [None, "rejected", "consumer_reject", "no_listener"]
+    assert {event["pid"] for event in own.matching(event="connect", port=port)} == {os.getpid()}
+    assert "listener_mismatch shows as rejected" in own.remarks
+
+
+def test_bcc_follows_the_messages_or_asks_for_headers(new_id, keep, port):
+    if not Path(f"/lib/modules/{os.uname().release}/build").exists():
+        command = [*COMMAND, "--proto=rdma", "--engine=bcc", "--duration=1ms"]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        assert (result.returncode, "linux-headers" in result.stderr) == (1, True)
+        return
+
+    events = "--events=connect,accept,reject,close,message"
+    with Trace("--engine=bcc", events, patience_s=400) as own:
+        causes = exercise(own, new_id, keep, port)
+
+    assert causes == [None, "listener_mismatch", "consumer_reject", "no_listener"]
+    last = own.matching(event="connect", port=port)[-1]
+    messages = own.matching(event="message", conn=last["conn"])
+    assert [pick(event, "message", "direction") for event in messages] == [
+        ("REQ", "sent"),
+        ("REJ", "received"),
+    ]
+    assert pick(last, "laddr", "raddr", "device", "reject_reason") == (HERE, HERE, DEVICE, 8)
+    assert {pick(event, "pid", "comm") for event in own.events} == {(None, None)}
+
+
+def test_the_demos_cases(trace):
+    script = "from cmtrace.rdma import demo; assert demo.available(); demo.provoke()"
+    trace.catch_up()
+    start = len(trace.events)
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+    trace.catch_up()
+
+    events = [event for event in trace.events[start:] if event["comm"] == "rping"]
+    assert [pick(e, "event", "cause") for e in events if e["event"] in ("listen", "connect")] == [
+        ("listen", None),
+        ("listen", "address_in_use"),
+        ("connect", "listener_mismatch"),
+        ("connect", None),
+        ("connect", "no_listener"),
+    ]
+    left = subprocess.check_output(["rdma", "-j", "resource", "show", "cm_id"])
+    assert "rping" not in {resource.get("comm") for resource in json.loads(left)}

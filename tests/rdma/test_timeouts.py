@@ -1,0 +1,62 @@
+"""Silence. This file comes last, as its last test waits for a request made before the first."""
+
+import errno
+
+import pytest
+
+from tests.rdma import mads
+from tests.rdma.fabric import FAR, HERE, SILENT
+from tests.rdma.librdmacm import TCP, Told
+from tests.rdma.tracing import pick
+
+pytestmark = pytest.mark.guest_only
+
+
+@pytest.fixture
+def accepted(new_id, keep, far, port):
+    """The server's end of a connection from a far host that allows it two quick resends."""
+    listener = new_id().listen(HERE, port)
+    far.send(mads.request(FAR, HERE, TCP << 16 | port, sender=port))
+    server = keep(listener.next_request())
+    server.accept()
+    return server
+
+
+def test_a_reply_that_is_never_confirmed(trace, accepted, port):
+    assert accepted.told() == Told("UNREACHABLE", -errno.ETIMEDOUT)
+
+    close = trace.only(event="close", port=port)
+    assert pick(close, "cause", "errno", "raddr") == ("no_reply", "ETIMEDOUT", FAR)
+    assert close["detail"] == "no answer to 3 REPs"
+
+
+def test_disconnect_timeout(trace, accepted, far, port):
+    far.send(mads.answer("RTU", far.receive("REP"), sender=port))
+    assert accepted.told() == Told("ESTABLISHED")
+    accepted.disconnect()
+    assert accepted.told() == Told("DISCONNECTED", -errno.ETIMEDOUT)
+
+    close = trace.only(event="close", port=port)
+    assert pick(close, "cause", "errno", "closed_by") == (
+        "disconnect_timeout",
+        "ETIMEDOUT",
+        "local",
+    )
+    assert [event["retries"] for event in trace.matching(message="DREQ", port=port)] == [0, 1, 2]
+
+
+def test_a_resend_shows_when_it_happens(trace, new_id, far, port):
+    new_id().connect(FAR, port)
+    assert far.receive("REQ") == far.receive("REQ")
+
+    trace.wait(message="REQ", port=port, retries=1)
+    assert not trace.matching(event="connect", port=port)
+
+
+def test_no_reply(trace, unanswered):
+    assert unanswered.told(patience_s=150) == Told("UNREACHABLE", -errno.ETIMEDOUT)
+
+    connect = trace.only(event="connect", raddr=SILENT)
+    assert pick(connect, "cause", "errno", "retries") == ("no_reply", "ETIMEDOUT", 15)
+    requests = trace.matching(message="REQ", conn=connect["conn"])
+    assert [request["retries"] for request in requests] == list(range(16))
