@@ -34,6 +34,8 @@ class Hook(NamedTuple):
     without: str | None = None
     #: For a second program on a tracepoint, which takes the runs that the first one misses.
     stand_in: str | None = None
+    #: Attached only if an earlier hook on the same target could not be.
+    spare: bool = False
 
     @property
     def program(self) -> str:

@@ -31,6 +31,10 @@ class Probes:
 
     def attach(self, hooks: Iterable[Hook]) -> None:
         for hook in hooks:
+            if hook.spare:
+                if not (failed := [each for each in self.skipped if each.target == hook.target]):
+                    continue
+                del self.skipped[failed[0]]
             try:
                 if isinstance(program := self._outcomes[hook], OSError):
                     raise program

@@ -69,7 +69,7 @@ def sockets(pid: int) -> Iterator[tuple[int, str]]:
     with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
         for entry in entries:
             with suppress(OSError):
-                target = os.readlink(entry.path)
+                target = os.readlink(entry.path)  # noqa: PTH115 - a Path for each is slow
                 if target.startswith("socket:["):
                     name = os.getxattr(entry.path, "system.sockprotoname")
                     yield int(target[8:-1]), name.rstrip(b"\0").decode()

@@ -114,7 +114,8 @@ def _of_holder(case: Case) -> str:
     event = case.event
     for listener in case.listeners:
         if listener.open_at(case.time_ns) and listener.overlaps(event.laddr):
-            return f"{endpoint(listener.address, listener.port)} is held by a listener{_who(listener.owner)}"
+            held = endpoint(listener.address, listener.port)
+            return f"{held} is held by a listener{_who(listener.owner)}"
     if case.binder.comm:
         address = address_text(bytes(case.facts.conflict.address))
         return f"{endpoint(address, event.lport)} is held by a bound socket{_who(case.binder)}"

@@ -24,14 +24,16 @@ def _call_hooks(choice: str, phases: bool) -> list[Hook]:
 
     functions = [f"__sys_{call}" for call in calls] + ["tcp_v4_connect", "tcp_conn_request"]
     ipv6 = "some causes over IPv6"
+    late_overflow = "an accept queue that fills between a SYN and its last ACK"
+    last_acks = [Hook(entry, f"tcp_v{version}_syn_recv_sock", late_overflow) for version in (4, 6)]
     return [
         *(Hook(kind, function) for function in functions for kind in (back, entry)),
-        *(
-            Hook(entry, name)
-            for name in ("security_sock_graft", "tcp_v4_syn_recv_sock", "tcp_v4_err")
-        ),
+        *(Hook(entry, name) for name in ("security_sock_graft", "tcp_v4_err")),
         Hook(back, "tcp_v6_connect", ipv6),
-        *(Hook(entry, f"tcp_v6_{name}", ipv6) for name in ("connect", "syn_recv_sock", "err")),
+        *(Hook(entry, f"tcp_v6_{name}", ipv6) for name in ("connect", "err")),
+        *last_acks,
+        # These have seven arguments, and fentry on older kernels takes six.
+        *(hook._replace(kind="kprobe", spare=True) for hook in last_acks if choice == "fentry"),
         Hook(back, "early_drop", "conntrack_full, if nf_conntrack is loaded later"),
     ]
 

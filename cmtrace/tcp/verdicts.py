@@ -96,7 +96,7 @@ def _cause_of_drop(verdict: Verdict) -> str | None:
         return "firewall_reject" if reset or icmp else "firewall_drop"
     if drop == "NO_SOCKET" and not verdict.has(Sign.DROP_OF_REPLY):
         return "no_listener"
-    # Until Linux 6.15, IPv6 gives no reason as it drops what waited for a neighbour.
+    # Older kernels give no reason as IPv6 drops what waited for a neighbour.
     unnamed_on_the_way_out = drop == "NOT_SPECIFIED" and verdict.has(Sign.IPV6)
     if drop.startswith("NEIGH_") or (unnamed_on_the_way_out and verdict.error == "EHOSTUNREACH"):
         return "no_neighbor"

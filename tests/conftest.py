@@ -1,0 +1,31 @@
+"""Chooses the tests for this kernel. One that is chosen and cannot run fails; none is skipped."""
+
+import os
+
+IN_GUEST = bool(os.getenv("CMTRACE_GUEST"))
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--hooks",
+        default="fentry,kprobe" if IN_GUEST else "syscall,tracepoint",
+        help="the kinds of hook to run the live scenarios with; bcc is kprobes through BCC",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "variant" in metafunc.fixturenames:
+        variants = metafunc.config.getoption("--hooks").split(",")
+        metafunc.parametrize("variant", variants, scope="session")
+
+
+def _runs_here(item):
+    if item.get_closest_marker("native" if IN_GUEST else "guest_only"):
+        return False
+    needs = item.get_closest_marker("needs")
+    return not needs or item.callspec.params["variant"].replace("bcc", "kprobe") in needs.args
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not _runs_here(item)])
+    items[:] = filter(_runs_here, items)

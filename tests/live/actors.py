@@ -1,0 +1,185 @@
+"""Processes in network namespaces of their own, which a test drives call by call."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+from cmtrace.kernel.namespaces import CLONE_NEWNET, run_inside
+from cmtrace.kernel.syscalls import libc, syscall
+from tests.conftest import IN_GUEST
+
+PATIENCE_S = 120 if IN_GUEST else 30
+
+
+class Namespace:
+    """Held by a descriptor alone, so that it goes however the tests end."""
+
+    def __init__(self):
+        def make():
+            assert libc.unshare(CLONE_NEWNET) == 0, "the live tests need root"
+            self.fd = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+
+        thread = threading.Thread(target=make)
+        thread.start()
+        thread.join()
+        self.inode = os.fstat(self.fd).st_ino
+        self.path = Path(f"/proc/{os.getpid()}/fd/{self.fd}")
+
+    def inside(self, function):
+        return run_inside(self.path, function)
+
+    def run(self, *argv, input=None):
+        options = {"input": input, "text": True, "stdout": subprocess.PIPE, "check": True}
+        return self.inside(lambda: subprocess.run(argv, **options)).stdout
+
+    def popen(self, *argv, **options):
+        return self.inside(lambda: subprocess.Popen(argv, **options))
+
+    def ip(self, *commands):
+        self.run("ip", "-batch", "-", input="\n".join(commands))
+
+    def firewall(self, hook, rule, kind="filter"):
+        chain = f"chain {kind}_{hook} {{ type {kind} hook {hook} priority 0; {rule}; }}"
+        self.run("nft", "-f", "-", input=f"table inet test {{\n{chain}\n}}\n")
+
+    def sysctl(self, name, value):
+        self.inside(lambda: Path("/proc/sys/net", name).write_text(str(value)))
+
+    def counter(self, name):
+        """Such as TcpActiveOpens or TcpExtListenOverflows."""
+        for table in ("snmp", "netstat"):
+            lines = self.inside(Path("/proc/thread-self/net", table).read_text).splitlines()
+            for names, values in zip(lines[::2], lines[1::2], strict=True):
+                group, *names = names.replace(":", "").split()
+                for each, value in zip(names, values.split()[1:], strict=True):
+                    if group + each == name:
+                        return int(value)
+        raise KeyError(name)
+
+    def close(self):
+        os.close(self.fd)
+
+
+class _Handle(NamedTuple):
+    number: int
+
+
+def _serve(pipe):
+    sockets = []
+
+    def export(value):
+        if isinstance(value, socket.socket):
+            sockets.append(value)
+            return _Handle(len(sockets) - 1)
+        return value
+
+    while True:
+        function, arguments = pipe.recv()
+        arguments = [sockets[a.number] if isinstance(a, _Handle) else a for a in arguments]
+        try:
+            pipe.send(export(function(*arguments)))
+        except Exception as error:
+            pipe.send(error)
+
+
+def _method(target, name, *arguments):
+    return getattr(target, name)(*arguments)
+
+
+class Socket:
+    """A socket in an actor. Its methods run there."""
+
+    def __init__(self, actor, handle):
+        self.actor, self.handle = actor, handle
+
+    def __getattr__(self, name):
+        return lambda *arguments: self.actor.call(_method, self, name, *arguments)
+
+    @property
+    def port(self):
+        return self.getsockname()[1]
+
+    def take(self):
+        return self.actor.call(take, self)
+
+
+def take(listener):
+    return listener.accept()[0]
+
+
+def listen(address, port, backlog=128, protocol=0):
+    listener = socket.socket(_family(address), socket.SOCK_STREAM, protocol)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.bind((address, port))
+    listener.listen(backlog)
+    return listener
+
+
+def connect(address, port, options=(), timeout=None, protocol=0):
+    connection = socket.socket(_family(address), socket.SOCK_STREAM, protocol)
+    try:
+        for option in options:
+            connection.setsockopt(*option)
+        connection.settimeout(timeout)
+        connection.connect((address, port))
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def _family(address):
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+class Actor:
+    def __init__(self, namespace, comm):
+        self.namespace, self.comm = namespace, comm
+        self._pipe, theirs = multiprocessing.Pipe()
+        self.pid = os.fork()
+        if not self.pid:
+            try:
+                syscall("setns", namespace.fd, CLONE_NEWNET)
+                os.closerange(3, theirs.fileno())
+                os.closerange(theirs.fileno() + 1, 1 << 16)
+                Path("/proc/self/comm").write_bytes(os.fsencode(comm))
+                theirs.send(None)
+                _serve(theirs)
+            finally:
+                os._exit(0)
+        theirs.close()
+        self.result()
+
+    def begin(self, function, *arguments):
+        self._pipe.send((function, [a.handle if isinstance(a, Socket) else a for a in arguments]))
+
+    def result(self, timeout=PATIENCE_S):
+        assert self._pipe.poll(timeout), f"{self.comm} does not answer"
+        value = self._pipe.recv()
+        if isinstance(value, Exception):
+            raise value
+        return Socket(self, value) if isinstance(value, _Handle) else value
+
+    def call(self, function, *arguments):
+        self.begin(function, *arguments)
+        return self.result()
+
+    def socket(self, *arguments):
+        return self.call(socket.socket, *arguments)
+
+    def listen(self, address, port, backlog=128, protocol=0):
+        return self.call(listen, address, port, backlog, protocol)
+
+    def connect(self, address, port, options=(), timeout=None, protocol=0):
+        return self.call(connect, address, port, options, timeout, protocol)
+
+    def kill(self):
+        if not self._pipe.closed:
+            self._pipe.close()
+            os.kill(self.pid, signal.SIGKILL)
+            os.waitpid(self.pid, 0)

@@ -1,0 +1,45 @@
+"""Bounded loads, for an actor to run."""
+
+import socket
+from contextlib import suppress
+
+from tests.live.actors import listen
+
+
+def churn(port, count):
+    """Short connections over loopback. The server closes first, so the ports never run out."""
+    with listen("127.0.0.1", port) as listener:
+        for _ in range(count):
+            with socket.socket() as client:
+                client.connect(("127.0.0.1", port))
+                listener.accept()[0].close()
+
+
+def dial(address, port, count):
+    for _ in range(count):
+        with socket.create_connection((address, port)) as connection:
+            connection.recv(1)
+
+
+def answer(listener, count):
+    for _ in range(count):
+        listener.accept()[0].close()
+
+
+def knock(address, ports):
+    """Gives how many were refused."""
+    refused = 0
+    for port in ports:
+        with suppress(ConnectionRefusedError):
+            refused += 1
+            socket.create_connection((address, port)).close()
+            refused -= 1
+    return refused
+
+
+def exchange(world, address, port, count):
+    listener = world.server.listen(address, port)
+    world.server.begin(answer, listener, count)
+    world.client.call(dial, address, port, count)
+    world.server.result()
+    return listener

@@ -1,0 +1,60 @@
+"""Runs the installed cmtrace, always limited to the test's own namespaces."""
+
+import json
+import signal
+import subprocess
+
+from tests.live.actors import PATIENCE_S
+from tests.live.world import eventually
+from tests.program import CMTRACE
+
+
+class Running:
+    def __init__(self, argv, stem, **popen):
+        self.out, self.err, ready = (stem.with_suffix(s) for s in (".out", ".err", ".ready"))
+        with self.out.open("wb") as out, self.err.open("wb") as err:
+            popen = {"stdout": out, "stderr": err} | popen
+            self.process = subprocess.Popen([*map(str, argv), "--ready-file", ready], **popen)
+        self.pid = self.process.pid
+        eventually(lambda: ready.exists() or self.process.poll() is not None, "the tracer")
+        assert ready.exists(), self.err.read_text()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        with open(f"/proc/{self.pid}/stat") as stat:  # noqa: PTH123
+            eventually(lambda: stat.seek(0) == 0 and ") T " in stat.read())
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def wait(self):
+        assert self.process.wait(PATIENCE_S) == 0, self.err.read_text()
+        assert "Traceback" not in self.err.read_text()
+        return self.out.read_text()
+
+    def stop(self, number=signal.SIGINT):
+        self.process.send_signal(number)
+        self.thaw()
+        return self.wait()
+
+    def rows(self):
+        return [json.loads(line) for line in self.stop().splitlines()]
+
+
+class Programs:
+    def __init__(self, world, folder):
+        self.scope = ["--netns", f"{world.near.inode},{world.far.inode}"]
+        self._folder, self._started = folder, []
+
+    def start(self, *arguments, scope=None, prefix=(), **popen):
+        argv = [*prefix, CMTRACE, *arguments, *(scope or self.scope)]
+        self._started.append(Running(argv, self._folder / f"run{len(self._started)}", **popen))
+        return self._started[-1]
+
+    def json(self, *arguments, **options):
+        return self.start(*arguments, "--format", "json", **options)
+
+    def close(self):
+        for each in self._started:
+            each.process.kill()
+            each.process.wait()

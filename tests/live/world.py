@@ -1,0 +1,133 @@
+"""Two namespaces joined by a veth pair, with no way out, and a process in each."""
+
+import errno
+import time
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.live.actors import PATIENCE_S, Actor
+
+PORT = 5432
+CLIENT = {4: "192.0.2.1", 6: "2001:db8::1"}
+SERVER = {4: "192.0.2.2", 6: "2001:db8::2"}
+LOOPBACK = {4: "127.0.0.1", 6: "::1"}
+#: Addresses to which neither namespace has a route.
+BEYOND = {4: "198.51.100.7", 6: "2001:db8:1::7"}
+CALL_HOOKS = ("fentry", "kprobe", "syscall")
+FUNCTION_HOOKS = ("fentry", "kprobe")
+
+both_versions = pytest.mark.parametrize("ip", [4, 6], ids=["ipv4", "ipv6"])
+
+
+def eventually(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def wait_until_blocked(pid, wait_channels):
+    wchan = Path(f"/proc/{pid}/wchan")
+    eventually(lambda: wchan.read_text() in wait_channels, f"{pid} to block in {wait_channels}")
+
+
+@contextmanager
+def failing_with(name):
+    """The application's own view, which the events are compared with."""
+    with pytest.raises(OSError) as caught:
+        yield
+    assert errno.errorcode.get(caught.value.errno) == name
+
+
+def brief(event):
+    return " ".join(filter(None, (event.event, event.errno, event.cause)))
+
+
+def only(events, kind, **fields):
+    (event,) = [
+        each
+        for each in events
+        if each.event == kind and all(getattr(each, name) == fields[name] for name in fields)
+    ]
+    return event
+
+
+def _addresses(device, addresses):
+    return [
+        "link set lo up",
+        f"link set {device} addrgenmode none",
+        f"address add {addresses[4]}/24 dev {device}",
+        f"address add {addresses[6]}/64 dev {device} nodad",
+        f"link set {device} up",
+    ]
+
+
+class World:
+    def __init__(self, near, far):
+        self.near, self.far = near, far
+        self._actors = []
+        self.client, self.server = self.actor(near, "client"), self.actor(far, "server")
+        link = f"link add veth0 type veth peer name veth1 netns {self.server.pid}"
+        near.ip(link, *_addresses("veth0", CLIENT))
+        far.ip(*_addresses("veth1", SERVER))
+        # A link carries nothing until a worker has noticed its carrier, and then adds this route.
+        for side in (near, far):
+            routes = Path("/proc/thread-self/net/ipv6_route").read_text
+            eventually(lambda side=side, routes=routes: "\nff00" in "\n" + side.inside(routes))
+
+    def actor(self, namespace, comm):
+        self._actors.append(Actor(namespace, comm))
+        return self._actors[-1]
+
+    def pair(self, ip=4, options=()):
+        """An established connection: the client's socket, and the server's."""
+        self.listener = self.server.listen(SERVER[ip], PORT)
+        return self.client.connect(SERVER[ip], PORT, options), self.listener.take()
+
+    def close(self):
+        for actor in self._actors:
+            actor.kill()
+        self.near.close()
+        self.far.close()
+
+
+class TracedWorld(World):
+    def __init__(self, near, far, live):
+        self._live, self._seen = live, []
+        super().__init__(near, far)
+
+    def events(self):
+        """All of this world's events so far, of every kind."""
+        self._live.collect()
+        for batch in self._live.pending():
+            for event in batch.events:
+                assert event.event != "lost"
+                if event.netns in (self.near.inode, self.far.inode):
+                    self._seen.append(event)
+        return sorted(self._seen, key=lambda event: event.time)
+
+    def outcomes(self):
+        """Without the steps, and without a listener's opening and closing."""
+        return [
+            event
+            for event in self.events()
+            if event.event not in ("state", "message")
+            and not (event.ok and event.event in ("listen", "close") and not event.raddr)
+        ]
+
+    def expect(self, client=(), server=()):
+        """Exactly these outcomes at each end. Gives the events."""
+        wanted = {"client": Counter(client), "server": Counter(server)}
+        deadline = time.monotonic() + PATIENCE_S / 6
+        while True:
+            events, seen = self.outcomes(), {"client": Counter(), "server": Counter()}
+            for event in events:
+                seen[event.role][brief(event)] += event.count
+            if seen == wanted or time.monotonic() > deadline:
+                assert seen == wanted, "\n".join(map(str, events))
+                return events
+            time.sleep(0.02)
