@@ -1,4 +1,4 @@
-"""What `cmtrace explain` knows of causes, errnos, states, and RDMA's messages, events and rejects."""
+"""What `cmtrace explain` knows of causes, errnos, states and RDMA's other words."""
 
 import errno
 import os

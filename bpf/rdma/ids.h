@@ -7,11 +7,13 @@
 INLINE void describe_owner(struct id_facts *facts, struct rdma_id_private *id)
 {
 	struct task_struct *task = READ(id->res.task);
+	struct owner owner = {}; /* on the stack, as Linux 6.1 takes no map key from a ring */
 
 	if (task)
-		task_owner(&facts->owner, task);
+		task_owner(&owner, task);
 	else
-		kernel_owner(&facts->owner, READ(id->res.kern_name));
+		kernel_owner(&owner, READ(id->res.kern_name));
+	facts->owner = owner;
 	facts->run_delay_ns = task ? run_delay_ns(task) : -1;
 }
 

@@ -100,6 +100,8 @@ class Ids:
     def _entry(self, end: End, seen: Sighting, facts: Id) -> None:
         if seen.site == "rdma_disconnect" and end.stage is Stage.OPEN:
             end.closed_by = end.closed_by or "local"
+        if seen.site == "rdma_accept" and end.stage in (Stage.REQUESTED, Stage.CONNECTING):
+            end.call = seen.site
         # Listening and resolving bind the id if they must, and that is no step of its own.
         if seen.site not in _STEPS or (seen.site == "rdma_bind_addr" and end.call):
             return
@@ -118,18 +120,23 @@ class Ids:
         self._emit(Call, end, seen, call_fields(seen.site, seen.status))
         if seen.site == end.call:
             end.call = None
-            self._step_returned(end, seen, facts)
-        elif seen.site == "rdma_accept" and not seen.status:
-            self._outcomes.accept(end, seen)
-        elif seen.site == "rdma_accept" and facts.state == "CONNECT":
-            verdict = verdicts.of_error("rdma_accept", seen.status)
-            if end.role == "server" and end.opened_ns is None:
-                self._outcomes.fail_to_accept(end, seen, verdict)
-            elif end.stage is Stage.CONNECTING:
-                self._outcomes.fail(end, seen, verdict)
+            if seen.site == "rdma_accept":
+                self._accept_returned(end, seen)
+            else:
+                self._step_returned(end, seen, facts)
         elif seen.site == "rdma_reject" and not seen.status:
             verdict = Verdict("consumer_reject", "the application refused")
             self._outcomes.reject(end, seen, verdict)
+            self._outcomes.fail(end, seen, verdict)
+
+    def _accept_returned(self, end: End, seen: Sighting) -> None:
+        """A client calls it too, to confirm the reply."""
+        if not seen.status:
+            self._outcomes.accept(end, seen)
+        elif end.role == "server":
+            self._outcomes.fail_to_accept(end, seen, verdicts.of_error(seen.site, seen.status))
+        else:
+            verdict = verdicts.of_error("confirming the reply", seen.status)
             self._outcomes.fail(end, seen, verdict)
 
     def _step_returned(self, end: End, seen: Sighting, facts: Id) -> None:

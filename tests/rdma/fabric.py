@@ -41,7 +41,8 @@ def remove():
 
 def build():
     shell(f"""
-        modprobe -a veth crc32_generic {MODULES}
+        # A device's users are removed last to first, and ib_uverbs waits for its programs to exit.
+        modprobe -a veth crc32_generic ib_uverbs {MODULES}
         ip netns add far
         ip -batch - <<END
 link set lo up

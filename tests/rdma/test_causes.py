@@ -96,7 +96,9 @@ def test_abandoned(trace, new_id, keep, port):
     client = new_id().connect(HERE, port)
     server = keep(listener.next_request())
     client.close()
-    assert server.told() == Told("REJECTED", 4)
+    trace.wait(event="accept", port=port)
+    with pytest.raises(OSError, match="rdma_accept"):
+        server.accept()
 
     accept = trace.only(event="accept", port=port)
     assert pick(accept, "ok", "cause", "reject_reason") == (False, "abandoned", 4)
@@ -123,11 +125,7 @@ def test_accept_queue_full(trace, new_id, keep, port):
 
 @pytest.mark.parametrize(
     ("address", "error", "cause"),
-    [
-        (PLAIN, errno.ENODEV, "no_rdma_device"),
-        (ABSENT, errno.ETIMEDOUT, "no_neighbor"),
-        ("203.0.113.1", errno.ENETUNREACH, "no_route"),
-    ],
+    [(PLAIN, errno.ENODEV, "no_rdma_device"), (ABSENT, errno.ETIMEDOUT, "no_neighbor")],
 )
 def test_an_address_that_does_not_resolve(trace, new_id, port, address, error, cause):
     assert new_id().resolve_address(address, port, timeout_ms=200) == Told("ADDR_ERROR", -error)
@@ -150,6 +148,14 @@ def test_an_address_that_cannot_be_bound(trace, new_id, port, address, cause):
     assert pick(listen, "cause", "laddr") == (cause, address)
     assert listen["errno"] == errno.errorcode[failure.value.errno]
     assert (f"pid {os.getpid()}" in listen["detail"]) == (cause == "address_in_use")
+
+
+def test_no_route(trace, new_id, port):
+    with pytest.raises(OSError, match="ENETUNREACH"):
+        new_id().resolve_address("203.0.113.1", port)
+
+    connect = trace.only(event="connect", port=port)
+    assert pick(connect, "cause", "errno", "raddr") == ("no_route", "ENETUNREACH", "203.0.113.1")
 
 
 def test_not_permitted(trace, spawn):

@@ -36,7 +36,7 @@ def test_each_step_of_a_connection(trace, new_id, keep, port):
         "REQ_SENT REP_RCVD MRA_REP_SENT ESTABLISHED DREQ_SENT TIMEWAIT"
     )
     assert steps("server", "state", "new_state") == (
-        "REQ_RCVD MRA_REQ_SENT REP_SENT ESTABLISHED DREQ_RCVD TIMEWAIT"
+        "LISTEN REQ_RCVD MRA_REQ_SENT REP_SENT ESTABLISHED DREQ_RCVD TIMEWAIT"
     )
     calls = {pick(event, "function", "status") for event in trace.matching(event="call", port=port)}
     assert calls >= {(f"ib_send_cm_{name}", 0) for name in ("req", "rep", "rtu", "dreq", "drep")}

@@ -14,19 +14,19 @@ from tests.rdma.tracing import pick
 
 pytestmark = pytest.mark.guest_only
 
-NVME_PORT = 4420
+NVME_PORT, UDADDY_PORT = 4420, 7174
 SUBSYSTEM = "nqn.2024-01.org.example:cmtrace"
 
 
 @pytest.fixture
-def converse(trace, spawn, port):
+def converse(trace, spawn):
     """Runs a server and its client to the end, and checks the messages against the kernel's."""
 
-    def run(server_command, client_command, closes):
+    def run(server_command, client_command, port, closes):
         before = Counter(fabric.received_counts())
-        server = spawn(f"{server_command} -p {port}")
+        server = spawn(server_command)
         trace.wait(event="listen", port=port)
-        client = spawn(f"{client_command} -p {port}")
+        client = spawn(client_command)
         assert (client.wait(60), server.wait(60)) == (0, 0)
         trace.wait(closes, event="close", port=port)
         sent = trace.matching(event="message", direction="sent", port=port)
@@ -43,9 +43,8 @@ def converse(trace, spawn, port):
 
 @pytest.mark.parametrize("address", [HERE, HERE_V6])
 def test_rping(trace, converse, port, address):
-    server, client, counted = converse(
-        f"rping -s -C1 -a {address}", f"rping -c -C1 -a {address}", 3
-    )
+    command = f"rping -C 1 -a {address} -p {port}"
+    server, client, counted = converse(f"{command} -s", f"{command} -c", port, 3)
 
     assert trace.story(pid=server) == ["listen", "accept", "close", "close"]
     assert trace.story(pid=client) == ["connect", "close"]
@@ -64,7 +63,8 @@ def test_rping(trace, converse, port, address):
 
 
 def test_ucmatose_with_a_wildcard_listener(trace, converse, port):
-    server, client, counted = converse("ucmatose -c 7", f"ucmatose -c 7 -s {HERE}", 15)
+    command = f"ucmatose -c 7 -p {port}"
+    server, client, counted = converse(command, f"{command} -s {HERE}", port, 15)
 
     assert Counter(trace.story(pid=server)) == {"listen": 1, "accept": 7, "close": 8}
     assert Counter(trace.story(pid=client)) == {"connect": 7, "close": 7}
@@ -73,8 +73,9 @@ def test_ucmatose_with_a_wildcard_listener(trace, converse, port):
     assert {event["closed_by"] for event in trace.matching(event="close", pid=client)} == {"remote"}
 
 
-def test_udaddy(trace, converse, port):
-    server, client, counted = converse("udaddy -c 3", f"udaddy -c 3 -s {HERE}", 7)
+def test_udaddy(trace, converse):
+    port = UDADDY_PORT
+    server, client, counted = converse("udaddy -c 3", f"udaddy -c 3 -s {HERE}", port, 7)
 
     assert Counter(trace.story(pid=server)) == {"listen": 1, "accept": 3, "close": 4}
     assert Counter(trace.story(pid=client)) == {"connect": 3, "close": 3}
@@ -120,7 +121,7 @@ def test_the_nvme_host_and_target_are_kernel_modules(trace, nvme_target, port):
     assert Counter(trace.story(port=port, comm="nvme_rdma")) == {"connect": queues, "close": queues}
     assert trace.story(port=port, comm="nvmet_rdma").count("accept") == queues
     assert {event["pid"] for event in trace.matching(port=port)} == {None}
-    admin, first, *_ = trace.matching(port=port, message="REQ", direction="received")
+    admin, first, *_ = trace.matching(port=port, message="REQ", direction="sent")
     assert admin["detail"].endswith("the admin queue")
     assert first["detail"].endswith("I/O queue 1")
 

@@ -16,7 +16,7 @@ from tests.rdma.librdmacm import PATIENCE_S, Id
 COMMAND = [sys.executable, "-m", "cmtrace"]
 OUTCOMES = ("listen", "connect", "accept", "reject", "close")
 
-ports = itertools.count(7000)
+ports = itertools.count(8000)
 
 
 def pick(event, *names):
