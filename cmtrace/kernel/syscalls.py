@@ -35,6 +35,7 @@ class Bpf(IntEnum):
     RAW_TRACEPOINT_OPEN = 17
     MAP_FREEZE = 22
     MAP_LOOKUP_BATCH = 24
+    ENABLE_STATS = 32
 
 
 def syscall(name: str, *arguments: int | bytes | Buffer) -> int:

@@ -62,7 +62,9 @@ class Namespace:
         raise KeyError(name)
 
     def close(self):
-        os.close(self.fd)
+        if self.fd >= 0:
+            os.close(self.fd)
+        self.fd = -1
 
 
 class _Handle(NamedTuple):

@@ -3,7 +3,7 @@
 import socket
 from contextlib import suppress
 
-from tests.live.actors import listen
+from tests.live.actors import connect, listen
 
 
 def churn(port, count):
@@ -17,7 +17,7 @@ def churn(port, count):
 
 def dial(address, port, count):
     for _ in range(count):
-        with socket.create_connection((address, port)) as connection:
+        with connect(address, port) as connection:
             connection.recv(1)
 
 
@@ -32,7 +32,7 @@ def knock(address, ports):
     for port in ports:
         with suppress(ConnectionRefusedError):
             refused += 1
-            socket.create_connection((address, port)).close()
+            connect(address, port).close()
             refused -= 1
     return refused
 

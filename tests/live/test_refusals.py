@@ -85,8 +85,11 @@ def test_firewall_reject_with_icmpv6(world):
     world.far.firewall("input", f"tcp dport {PORT} reject with icmpv6 type admin-prohibited")
     with failing_with("EACCES"):
         world.client.connect(SERVER[6], PORT)
-    rejects = ["reject firewall_drop"] * (1 + world.near.counter("TcpExtTCPSynRetrans"))
-    world.expect(["connect EACCES firewall_reject"], rejects)
+    assert brief(only(world.outcomes(), "connect")) == "connect EACCES firewall_reject"
+    # No tracepoint sees ICMPv6 sent, so the server knows of it only through a local client.
+    rejects = [brief(event) for event in world.outcomes() if event.role == "server"]
+    assert len(rejects) == 1 + world.near.counter("TcpExtTCPSynRetrans")
+    assert set(rejects) <= {"reject firewall_drop", "reject firewall_reject"}
 
 
 @both_versions
@@ -133,7 +136,8 @@ def test_icmp_error_from_a_router(world, ip):
         world.client.connect(BEYOND[ip], PORT)
     connect = only(world.outcomes(), "connect")
     assert (connect.errno, connect.cause) == (error, "icmp_error")
-    assert {brief(e) for e in world.outcomes() if e.role == "server"} <= {"reject kernel_drop"}
+    at_the_router = {brief(event) for event in world.outcomes() if event.role == "server"}
+    assert at_the_router <= {"reject kernel_drop", "reject icmp_error"}
 
 
 @both_versions

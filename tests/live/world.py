@@ -71,7 +71,8 @@ class World:
         self.near, self.far = near, far
         self._actors = []
         self.client, self.server = self.actor(near, "client"), self.actor(far, "server")
-        link = f"link add veth0 type veth peer name veth1 netns {self.server.pid}"
+        # With equal indexes, the kernel would take a second to notice the carrier.
+        link = f"link add veth0 index 90 type veth peer name veth1 index 91 netns {self.server.pid}"
         near.ip(link, *_addresses("veth0", CLIENT))
         far.ip(*_addresses("veth1", SERVER))
         # A link carries nothing until a worker has noticed its carrier, and then adds this route.

@@ -1,0 +1,114 @@
+"""The filters in the kernel, and the same filters on a recording of the same events."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import cmtrace
+from cmtrace.kernel import cgroups
+from tests.live import loads
+from tests.live.actors import Namespace
+from tests.live.program import Programs
+from tests.live.world import PORT, SERVER, World, brief, failing_with, only
+
+pytestmark = pytest.mark.native
+
+CONTAINER = "ab12" * 16
+POD = "0d5e3f1a-7c44-4b6e-9a10-2f8e6b1c9d07"
+OTHER_PORT, CLOSED_PORT, SLOW_PORT = 8443, 9009, 7007
+#: Each with the number of events that it lets through.
+CASES = {
+    "comm": ({"comm": "stranger"}, 2),
+    "uid": ({"uid": "nobody"}, 2),
+    "pid": ({"pid": "{client}"}, 5),
+    "cgroup": ({"cgroup": "{cgroup}"}, 2),
+    "container": ({"container": CONTAINER[:12]}, 2),
+    "netns": ({"netns": "{near}"}, 7),
+    "port": ({"port": f"{OTHER_PORT},9000-9010"}, 8),
+    "lport": ({"lport": PORT}, 4),
+    "rport": ({"rport": PORT}, 2),
+    "exclude_port": ({"exclude_port": [PORT, OTHER_PORT, SLOW_PORT]}, 2),
+    "addr": ({"addr": "2001:db8::/32"}, 6),
+    "laddr": ({"laddr": "192.0.2.1"}, 5),
+    "raddr": ({"raddr": "192.0.2.2/31", "events": "connect"}, 3),
+    "ipv6": ({"ipv6": True}, 6),
+    "ipv4_and_kind": ({"ipv4": True, "events": "accept,reject"}, 4),
+    "failed": ({"failed": True}, 3),
+    "problems": ({"problems": True}, 4),
+    "cause": ({"cause": "no_listener"}, 2),
+    "exclude_cause": ({"failed": True, "exclude_cause": "no_listener"}, 1),
+    "slow": ({"slow": "500ms"}, 1),
+    "the_cause_outlives_the_filter": ({"comm": "client", "cause": "no_listener"}, 1),
+}
+
+
+def use(world, actor, address, port):
+    listener = world.server.listen(address, port)
+    world.server.begin(loads.answer, listener, 1)
+    actor.call(loads.dial, address, port, 1)
+    world.server.result()
+    listener.close()
+
+
+@pytest.fixture(scope="module")
+def cgroup():
+    own = Path(cgroups.mount_point(), f"cmtrace-test-{os.getpid()}")
+    pod = own / f"kubepods-burstable-pod{POD.replace('-', '_')}.slice"
+    leaf = pod / f"cri-containerd-{CONTAINER}.scope"
+    leaf.mkdir(parents=True)
+    yield leaf
+    for folder in (leaf, pod, own):
+        folder.rmdir()
+
+
+@pytest.fixture(scope="module")
+def run(request, tmp_path_factory, cgroup):
+    """One scenario, seen by a tracer for each case and by a recorder."""
+    world, folder = World(Namespace(), Namespace()), tmp_path_factory.mktemp("filters")
+    request.addfinalizer(world.close)
+    stranger = world.actor(world.near, "stranger")
+    (cgroup / "cgroup.procs").write_text(str(stranger.pid))
+    stranger.call(os.setuid, 65534)
+    world.far.firewall("input", f"tcp dport {SLOW_PORT} tcp flags == syn numgen inc mod 2 0 drop")
+    names = {"client": world.client.pid, "near": world.near.inode}
+    names["cgroup"] = f"/{cgroup.parents[1].name}"
+    filters = {
+        name: {"netns": [world.near.inode, world.far.inode]}
+        | {key: v.format(**names) if isinstance(v, str) else v for key, v in given.items()}
+        for name, (given, _) in CASES.items()
+    }
+    programs = Programs(world, folder)
+    request.addfinalizer(programs.close)
+    recorder = programs.start("record", "--hooks", "syscall", "-o", folder / "all.jsonl")
+    tracers = {name: cmtrace.trace(buffer_size="64K", **given) for name, given in filters.items()}
+
+    use(world, world.client, SERVER[4], PORT)
+    use(world, stranger, SERVER[6], OTHER_PORT)
+    use(world, world.client, SERVER[4], SLOW_PORT)
+    with failing_with("ECONNREFUSED"):
+        world.client.connect(SERVER[4], CLOSED_PORT)
+
+    for tracer in tracers.values():
+        tracer.stop()
+    live = {name: list(tracer) for name, tracer in tracers.items()}
+    recorder.stop()
+    return filters, live, folder / "all.jsonl"
+
+
+def outline(events):
+    return sorted((brief(e), e.pid or 0, e.lport or 0, e.rport or 0) for e in events)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_filter(run, name):
+    filters, live, recording = run
+    assert len(live[name]) == CASES[name][1], outline(live[name])
+    given = {"events": "listen,connect,accept,reject,close"} | filters[name]
+    assert outline(cmtrace.read(recording, **given)) == outline(live[name])
+
+
+def test_the_container_and_pod_come_from_the_cgroup(run):
+    event = only(run[1]["container"], "connect")
+    assert (event.container, event.pod_uid, event.uid) == (CONTAINER, POD, 65534)
+    assert event.cgroup.endswith(f"{CONTAINER}.scope")

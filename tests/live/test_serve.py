@@ -1,0 +1,91 @@
+"""`serve`, scraped by a real Prometheus. Everything listens inside the test's namespace."""
+
+import http.client
+import json
+import re
+import subprocess
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+
+from tests.live import loads
+from tests.live.world import PORT, SERVER, eventually
+from tests.program import cmtrace
+
+pytestmark = pytest.mark.native
+
+UNIT = Path(__file__).parents[2] / "deploy/cmtrace.service"
+
+
+def get(namespace, port, path="/metrics"):
+    def fetch():
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        connection.request("GET", path)
+        return connection.getresponse().read().decode()
+
+    try:
+        return namespace.inside(fetch)
+    except ConnectionRefusedError:
+        return ""
+
+
+def serve(net, program, port, watched, *arguments, **options):
+    scope = ["--netns", str(watched.inode), "--exclude-port", "9090,9747,9748"]
+    listen = ["--listen", f"127.0.0.1:{port}", *arguments]
+    return net.near.inside(lambda: program.start("serve", *listen, scope=scope, **options))
+
+
+def test_prometheus_sums_two_tracers_by_cause(net, program, tmp_path):
+    serve(net, program, 9747, net.near)
+    serve(net, program, 9748, net.far)
+    loads.exchange(net, SERVER[4], PORT, 11)
+    net.client.call(loads.knock, SERVER[4], [81] * 7)
+    net.server.call(loads.knock, "127.0.0.1", [82] * 5)
+    net.far.firewall("input", "tcp dport 83 reject with tcp reset")
+    net.client.call(loads.knock, SERVER[4], [83] * 3)
+
+    targets = [{"targets": ["127.0.0.1:9747", "127.0.0.1:9748"]}]
+    job = {"job_name": "cmtrace", "scrape_interval": "1s", "static_configs": targets}
+    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    prometheus = net.near.popen(
+        "prometheus",
+        f"--config.file={tmp_path}/prometheus.yml",
+        f"--storage.tsdb.path={tmp_path}/data",
+        "--web.listen-address=127.0.0.1:9090",
+        stderr=subprocess.DEVNULL,
+    )
+    query = urlencode({"query": 'sum by (cause) (cmtrace_events_total{event="connect"})'})
+
+    def totals():
+        page = get(net.near, 9090, f"/api/v1/query?{query}")
+        found = json.loads(page)["data"]["result"] if page.startswith("{") else []
+        return {row["metric"].get("cause"): int(row["value"][1]) for row in found}
+
+    try:
+        eventually(lambda: totals() == {None: 11, "no_listener": 12, "firewall_reject": 3})
+    finally:
+        prometheus.kill()
+        prometheus.wait()
+    page = get(net.near, 9747)
+    assert 'cmtrace_handshake_seconds_count{port="5432",proto="tcp"} 11.0' in page
+    subprocess.run(["promtool", "check", "metrics"], input=page, text=True, check=True)
+
+
+def test_a_scan_cannot_grow_the_labels_with_the_units_capabilities(net, program):
+    names = re.search("AmbientCapabilities=(.*)", UNIT.read_text())[1].lower().split()
+    prefix = ["setpriv", "--bounding-set=-all" + "".join(f",+{name[4:]}" for name in names)]
+    tracer = serve(net, program, 9747, net.near, "--max-ports", "4", prefix=prefix)
+    net.client.call(loads.knock, SERVER[4], range(100, 311))
+    loads.exchange(net, SERVER[4], PORT, 3)
+
+    def connects():
+        series = r'cmtrace_events_total{.*event="connect".*port="(\w+)".*} (\d+)'
+        found = {port: int(count) for port, count in re.findall(series, get(net.near, 9747))}
+        return found if sum(found.values()) == 211 + 3 else None
+
+    counts = eventually(connects)
+    assert len(counts) <= 5 and counts[str(PORT)] == 3 and counts["other"] >= 209
+    assert "syscall" not in tracer.err.read_text()
+    again = net.near.inside(lambda: cmtrace("serve", *program.scope, status=1))
+    assert "127.0.0.1:9747 (Address already in use)" in again.stderr

@@ -1,0 +1,82 @@
+"""`top`, and colour, in a real terminal."""
+
+import os
+import shlex
+import subprocess
+
+import pytest
+
+from tests.live import loads
+from tests.live.world import PORT, SERVER, eventually
+from tests.program import CMTRACE, cmtrace
+
+pytestmark = pytest.mark.native
+
+
+@pytest.fixture
+def terminal(tmp_path, program):
+    class Terminal:
+        def tmux(self, *arguments):
+            argv = ["tmux", "-S", tmp_path / "tmux", "-f", os.devnull, *arguments]
+            return subprocess.run(argv, capture_output=True, text=True).stdout
+
+        def run(self, *arguments, size=(120, 30), env=""):
+            ready = tmp_path / "ready"
+            command = shlex.join([CMTRACE, *arguments, *program.scope, "--ready-file", str(ready)])
+            script = f"{env} {command}; echo status $? $(stty -a | grep -o '.icanon'); read _"
+            self.tmux("new-session", "-d", "-x", str(size[0]), "-y", str(size[1]), script)
+            eventually(ready.exists, "the tracer")
+
+        def showing(self, *texts, escapes=False):
+            def screen():
+                shown = self.tmux("capture-pane", "-p", *["-e"] * escapes)
+                return all(text in " ".join(shown.split()) for text in texts) and shown
+
+            return eventually(screen, texts)
+
+    yield Terminal()
+    Terminal().tmux("kill-server")
+
+
+def traffic(net):
+    loads.exchange(net, SERVER[4], PORT, 11)
+    net.client.call(loads.knock, SERVER[4], [81] * 7)
+    net.client.connect(SERVER[4], PORT)
+
+
+def test_top_and_its_keys(net, terminal):
+    terminal.run("top", "--interval", "200ms")
+    traffic(net)
+    terminal.showing("12 connects, 11 accepts, 14 failed", "no_listener 14", "1/128")
+    terminal.tmux("send-keys", "s", "s")
+    screen = terminal.showing("sorted by failed")
+    assert screen.splitlines()[3].split()[1] == "81"
+    terminal.tmux("send-keys", "g")
+    terminal.showing("by pid,comm", f"{net.client.pid} client")
+    terminal.tmux("send-keys", "p")
+    terminal.showing("PAUSED")
+    net.client.call(loads.knock, SERVER[4], [81])
+    terminal.tmux("send-keys", "p")
+    terminal.showing("16 failed")
+    terminal.tmux("send-keys", "q")
+    assert "sorted by" not in terminal.showing("status 0 icanon")
+
+
+def test_top_fits_a_small_terminal_and_follows_a_resize(net, terminal):
+    terminal.run("top", size=(40, 8))
+    traffic(net)
+    lines = terminal.showing("12 connects", "client 5432").splitlines()
+    assert lines[0].startswith("cmtrace top") and lines[7].startswith("q quit")
+    terminal.tmux("resize-window", "-x", "120", "-y", "30")
+    terminal.showing("TOP CAUSE", "LISTENER")
+
+
+def test_top_needs_a_terminal(program):
+    assert "summary --interval" in cmtrace("top", *program.scope, status=2).stderr
+
+
+@pytest.mark.parametrize(("env", "coloured"), [("NO_COLOR=", True), ("NO_COLOR=1", False)])
+def test_colour(net, terminal, env, coloured):
+    terminal.run("trace", env=env)
+    net.client.call(loads.knock, SERVER[4], [81])
+    assert ("\x1b[31m" in terminal.showing("no_listener", escapes=True)) == coloured

@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+from tests.program import cmtrace, rows
+from tests.unit.samples import SERVER, event, recording
+
+PHASES = {"socket": 1000, "app": 43_000_000, "route": 2000, "handshake": 1_000_000}
+
+
+def client_end(at=0.0, conn=1):
+    return [
+        event("state", at, conn=conn, old_state="CLOSE", new_state="SYN_SENT"),
+        event("connect", at + 0.001, conn=conn, handshake_ns=1_000_000, phases_ns=PHASES,
+              setup_ns=sum(PHASES.values())),
+        event("message", at + 0.1, conn=conn, message="RST", direction="received"),
+        event("close", at + 0.1, conn=conn, ok=False, errno="ECONNRESET", cause="peer_reset"),
+    ]  # fmt: skip
+
+
+def server_end(at=0.0, conn=1):
+    return [
+        event("state", at + 0.0015, SERVER, conn=conn, old_state="LISTEN", new_state="SYN_RECV"),
+        event("accept", at + 0.002, SERVER, conn=conn, queue_ns=500_000),
+        event("close", at + 0.09, SERVER, conn=conn, ok=False, cause="unread_data", detail="8 B"),
+    ]
+
+
+def two_hosts(folder, skew):
+    recording(folder / "a.jsonl", client_end(), "laptop")
+    recording(folder / "b.jsonl", server_end(skew), "db")
+    return folder
+
+
+def test_two_recordings_share_a_ladder(tmp_path):
+    text = cmtrace("timeline", "-r", two_hosts(tmp_path, 0), "--cause", "peer_reset").stdout
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert lines[0].endswith("tcp 192.0.2.1:40000 -> 192.0.2.2:5432")
+    assert lines[1:] == [
+        "client: psql, pid 7 on laptop | | server: postgres, pid 812 on db",
+        "+0.0 us CLOSE > SYN_SENT |------- SYN -------->|",
+        "+1.00 ms connect ok 1.00 ms | |",
+        "+1.50 ms | | LISTEN > SYN_RECV",
+        "+2.00 ms | | accept ok queued 0.50 ms",
+        "+90.0 ms | | close unread_data",
+        "+100.0 ms RST received |<------- RST --------|",
+        "+100.0 ms close ECONNRESET peer_reset | |",
+        "verdict: close unread_data: 8 B",
+        "",
+    ]
+
+
+@pytest.mark.parametrize(("skew", "words"), [(-3, "3.00 s behind"), (3600, "60.0 min ahead of")])
+def test_clocks_that_disagree(tmp_path, skew, words):
+    text = cmtrace("timeline", "-r", two_hosts(tmp_path, skew)).stdout
+    assert text.count("verdict") == 1 and f"db is at least {words} laptop" in text
+
+
+def test_reused_addresses_make_separate_ladders(tmp_path):
+    events = [*client_end(), *server_end(conn=2), *client_end(0.5, 3), *server_end(0.5, 4)]
+    path = recording(tmp_path / "one.jsonl", sorted(events, key=lambda each: each.time))
+    found = rows("timeline", "-r", path)
+    assert [{each["conn"] for each in row["events"]} for row in found] == [{1, 2}, {3, 4}]
+    assert rows("timeline", "-r", path, "--slow", "2ms") == []
+
+
+def test_perfetto_has_a_slice_for_each_phase(tmp_path):
+    text = cmtrace("timeline", "-r", two_hosts(tmp_path, 0), "--format", "perfetto").stdout
+    slices = [entry for entry in json.loads(text)["traceEvents"] if entry["ph"] == "X"]
+    assert [each["name"] for each in slices] == [*PHASES, "open", "accept_queue", "open"]
+    assert [each["dur"] * 1000 for each in slices[:4]] == [*PHASES.values()]
+    for earlier, later in zip(slices[:4], slices[1:5], strict=True):
+        assert earlier["ts"] + earlier["dur"] == pytest.approx(later["ts"], abs=0.001)
