@@ -168,7 +168,7 @@ class Ends:
     def of_message(self, seen: Sighting, mad: Mad, sent: bool, fresh: bool) -> End:
         ids = (mad.sender_id, mad.receiver_id)
         local, remote = ids if sent else ids[::-1]
-        end = self._by_requester.get(remote)
+        end = self._by_requester.get(remote) if remote else None
         if end and end.request and end.request.transaction != mad.transaction:
             end = None
         if mad.name in REQUESTS and fresh and not sent:
@@ -177,11 +177,15 @@ class Ends:
                 earlier, end = end, self._make(seen)
                 if earlier:
                     end.last_received, end.repeats = earlier.last_received, earlier.repeats
-                self._store(self._by_requester, remote, end)
+                if remote:
+                    self._store(self._by_requester, remote, end)
         elif end and mad.name == "REJ":
             local = 0  # the kernel's own rejects echo whatever the request had in that place
         end = end or self._by_comm_id.get(local) or self._make(seen)
-        self._name(end, local, remote)
+        end.remote_comm_id = end.remote_comm_id or remote or None
+        # Anyone can send us any id, so a received one names only an end that is new to us.
+        if not end.comm_id and (sent or not end.request):
+            self._name(end, local)
         return end
 
     def client_of(self, server: End) -> End | None:
@@ -226,15 +230,15 @@ class Ends:
         if end := self._by_comm_id.get(cm.comm_id):
             return end
         requested = self._by_requester.get(cm.remote_comm_id)
-        return requested if requested and not requested.comm_id else None
+        return requested if cm.remote_comm_id and requested and not requested.comm_id else None
 
     def _make(self, seen: Sighting) -> End:
         end = End(seen.number)
         self.linger(end, seen.time_ns)
         return end
 
-    def _name(self, end: End, comm_id: int, remote_comm_id: int) -> None:
-        end.remote_comm_id = end.remote_comm_id or remote_comm_id or None
+    def _name(self, end: End, comm_id: int, remote_comm_id: int = 0) -> None:
+        end.remote_comm_id = remote_comm_id or end.remote_comm_id
         if comm_id and comm_id != end.comm_id:
             _discard(self._by_comm_id, end.comm_id, end)
             end.comm_id = comm_id

@@ -32,6 +32,7 @@ _STAGES = {
     }.items()
     for state in states.split()
 }
+_CONNECTED = ("ESTABLISHED", "DREQ_SENT", "DREQ_RCVD", "TIMEWAIT")
 _CONNECT_OUTCOMES = ("ESTABLISHED", "REJECTED", "CONNECT_ERROR")
 _RESOLUTIONS = ("ADDR_RESOLVED", "ADDR_ERROR", "ROUTE_RESOLVED", "ROUTE_ERROR")
 _PORT_SPACE_IB = 0x13F
@@ -65,7 +66,8 @@ class Ids:
         self._ends, self._outcomes, self._emit, self._name_owner = ends, outcomes, emit, name_owner
 
     def follow(self, end: End, seen: Sighting, facts: Id) -> None:
-        if end.stage is Stage.NEW and not end.call:
+        resolves_again = end.stage is Stage.DONE and seen.event in _RESOLUTIONS
+        if (end.stage is Stage.NEW and not end.call) or resolves_again:
             end.stage = _stage_at_first_sight(end, seen, facts)
         match seen.site:
             case "id_created":
@@ -204,15 +206,17 @@ class Ids:
 
     def _judge_unreachable(self, end: End, seen: Sighting, error: str | None) -> Verdict:
         """ib_cm goes back to IDLE before it reports a time-out. A neighbour's change does not."""
-        if seen.cm.state != "IDLE" if seen.cm else end.stage is Stage.RESOLVING:
+        waiting = end.stage is Stage.CONNECTING or end.role == "server"
+        if not waiting or (seen.cm and seen.cm.state != "IDLE"):
             return verdicts.of_neighbor_change(end)
         message = "REP" if end.role == "server" else end.request.name if end.request else "request"
         return verdicts.of_silence(end, message, end.retries, error)
 
     def _destroy(self, end: End, seen: Sighting) -> None:
-        if end.stage is Stage.CONNECTING or (
-            end.stage is Stage.RESOLVING and end.stopwatch.running
-        ):
+        resolving = end.stage is Stage.RESOLVING and end.stopwatch.running
+        if end.stage is Stage.CONNECTING and end.cm_state in _CONNECTED:
+            end.stage = Stage.DONE  # a full ring took its outcome, and that loss is reported
+        elif end.stage is Stage.CONNECTING or resolving:
             self._outcomes.fail(end, seen, verdicts.of_abandonment(end))
         elif end.stage is Stage.REQUESTED and not end.request:
             self._outcomes.reject(end, seen, Verdict("consumer_reject", "the application closed"))

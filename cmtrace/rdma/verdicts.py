@@ -74,7 +74,8 @@ def of_unoffered_request(end: End, status: int, listeners: Sequence[str]) -> Ver
     """rdma_cm turned a request away before any application saw it."""
     match errno_name(status):
         case "EINVAL" if listeners:
-            detail = f"{_service(end)} is open only on {', '.join(listeners)}"
+            places = ", ".join(listeners)
+            detail = f"{_service(end)} has a listener on {places}, not for this address and QP type"
             return Verdict("listener_mismatch", detail)
         case "EINVAL":
             detail = f"the listener on {_service(end)} has another address, family or QP type"
@@ -112,6 +113,9 @@ def of_neighbor_change(end: End) -> Verdict:
 
 
 def of_abandonment(end: End) -> Verdict:
+    """An id was destroyed in the middle of an attempt."""
+    if end.cm_state == "IDLE":
+        return end.evidence or Verdict(None, "the attempt failed, and the reason was not seen")
     match end.stopwatch.running:
         case "resolve_addr":
             waited = "its address was resolved"

@@ -86,6 +86,8 @@ class Wire:
             self._outcomes.reject(end, seen, verdict)
         elif not end.id:
             self._outcomes.fail(end, seen, verdict)
+        elif end.stage is Stage.CONNECTING:
+            end.evidence = verdict
 
     def _never_offered(self, end: End) -> bool:
         return self._sees_ids and not end.id and bool(end.request and end.request.addresses)

@@ -5,26 +5,28 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from cmtrace.errors import Unavailable
 from tests.rdma import fabric, tracing
 from tests.rdma.librdmacm import Id
 
 
 @pytest.fixture(scope="session")
-def run_without_modules():
-    """What the command said before the fabric was built."""
+def refusal_without_modules():
+    """What a trace raised before the fabric was built."""
     fabric.remove()
-    command = [*tracing.COMMAND, "--proto=rdma", "--duration=1ms"]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+    with pytest.raises(Unavailable) as refusal:
+        tracing.Trace()
+    return refusal.value
 
 
 @pytest.fixture(scope="session", autouse=True)
-def roce(run_without_modules):
+def roce(refusal_without_modules):
     fabric.build()
 
 
 @pytest.fixture(scope="session")
 def trace(roce):
-    with tracing.Trace("--events=all", "--phases") as shared:
+    with tracing.Trace(events="all", phases=True) as shared:
         yield shared
     assert not shared.matching(event="lost")
 

@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from cmtrace.errors import Unavailable
+from cmtrace.rdma import demo
 from tests.rdma.fabric import DEVICE, HERE, HERE_TOO, NETDEV
 from tests.rdma.librdmacm import Told, join
 from tests.rdma.tracing import COMMAND, Trace, pick, ports
@@ -16,9 +18,18 @@ from tests.rdma.tracing import COMMAND, Trace, pick, ports
 pytestmark = pytest.mark.guest_only
 
 
-def test_without_the_modules_it_says_what_to_load(run_without_modules):
-    assert run_without_modules.returncode == 1
-    assert "modprobe rdma_cm" in run_without_modules.stderr
+def test_without_the_modules_it_says_what_to_load(refusal_without_modules):
+    assert "modprobe rdma_cm" in refusal_without_modules.remedy
+
+
+def test_the_command_shows_a_failure_in_words(port):
+    client = f"rping -c -a {HERE} -p {port}".split()
+    command = [*COMMAND, "--proto", "rdma", "--", *client]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+    assert result.returncode == subprocess.run(client, timeout=60).returncode != 0
+    [line] = [line for line in result.stdout.splitlines() if " connect " in line]
+    assert re.search(rf"rping .* {HERE}:{port} +REJ 8 no_listener$", line)
 
 
 def test_pid_follows_what_is_older_than_the_tracer(trace, spawn, new_id, port):
@@ -31,7 +42,7 @@ def test_pid_follows_what_is_older_than_the_tracer(trace, spawn, new_id, port):
     server.send_signal(signal.SIGSTOP)
     first, second = (client.port for client in clients)
 
-    with Trace(f"--pid={server.pid}", "--events=close,connect,reject,message") as own:
+    with Trace(pid=server.pid, events="close,connect,reject,message") as own:
         assert new_id().connect(HERE, next(ports)).told() == Told("REJECTED", 8)
         clients[0].disconnect()
         own.wait(event="close")
@@ -75,8 +86,7 @@ def exercise(own, new_id, keep, port):
 
 
 def test_fentry_with_filters_and_private_data(new_id, keep, port):
-    filters = (f"--port={port}", f"--device={NETDEV}")
-    with Trace("--hooks=fentry", "--private-data", *filters) as own:
+    with Trace(hooks="fentry", private_data=True, port=port, device=NETDEV) as own:
         new_id().connect(HERE, next(ports)).told()
         causes = exercise(own, new_id, keep, port)
 
@@ -87,23 +97,21 @@ def test_fentry_with_filters_and_private_data(new_id, keep, port):
 
 
 def test_tracepoints_alone(new_id, keep, port):
-    with Trace("--hooks=tracepoint", f"--device={DEVICE}") as own:
+    with Trace(hooks="tracepoint", device=DEVICE) as own:
         causes = exercise(own, new_id, keep, port)
 
     assert causes == [None, "rejected", "consumer_reject", "no_listener"]
     assert {event["pid"] for event in own.matching(event="connect", port=port)} == {os.getpid()}
-    assert "listener_mismatch shows as rejected" in own.remarks
+    assert "listener_mismatch shows as rejected" in own.notes[0]
 
 
 def test_bcc_follows_the_messages_or_asks_for_headers(new_id, keep, port):
     if not Path(f"/lib/modules/{os.uname().release}/build").exists():
-        command = [*COMMAND, "--proto=rdma", "--engine=bcc", "--duration=1ms"]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-        assert (result.returncode, "linux-headers" in result.stderr) == (1, True)
+        with pytest.raises(Unavailable, match="linux-headers"):
+            Trace(engine="bcc")
         return
 
-    events = "--events=connect,accept,reject,close,message"
-    with Trace("--engine=bcc", events, patience_s=400) as own:
+    with Trace(engine="bcc", events="connect,accept,reject,close,message") as own:
         causes = exercise(own, new_id, keep, port)
 
     assert causes == [None, "listener_mismatch", "consumer_reject", "no_listener"]
@@ -118,10 +126,10 @@ def test_bcc_follows_the_messages_or_asks_for_headers(new_id, keep, port):
 
 
 def test_the_demos_cases(trace):
-    script = "from cmtrace.rdma import demo; assert demo.available(); demo.provoke()"
+    assert demo.available()
     trace.catch_up()
     start = len(trace.events)
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+    demo.provoke()
     trace.catch_up()
 
     events = [event for event in trace.events[start:] if event["comm"] == "rping"]

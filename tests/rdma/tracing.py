@@ -1,15 +1,13 @@
-"""Runs the command, and lets a test wait for its events."""
+"""Runs a tracer in a thread, and lets a test wait for its events."""
 
 import itertools
-import json
-import signal
-import subprocess
 import sys
-import tempfile
 import threading
-import time
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
+
+import cmtrace
 from tests.rdma.fabric import HERE
 from tests.rdma.librdmacm import PATIENCE_S, Id
 
@@ -24,36 +22,21 @@ def pick(event, *names):
 
 
 class Trace:
-    """Of RDMA, as JSON. It is live once it is made."""
+    """Of RDMA, with each event as its JSON would be. It is live once it is made."""
 
-    def __init__(self, *options, patience_s=120):
+    def __init__(self, **options):
         self.events = []
         self._changed = threading.Condition()
-        with tempfile.TemporaryDirectory() as folder:
-            ready = Path(folder, "ready")
-            self.process = subprocess.Popen(
-                [*COMMAND, "--proto=rdma", "--format=json", f"--ready-file={ready}", *options],
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-            )
-            deadline = time.monotonic() + patience_s
-            while not ready.exists():
-                if time.monotonic() > deadline:
-                    self.process.kill()
-                assert self.process.poll() is None, self.process.stderr.read()
-                time.sleep(0.1)
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
+        self._source = cmtrace.trace(proto="rdma", **options)
+        self.notes = self._source.source.notes
+        self._reading = ThreadPoolExecutor().submit(self._read)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
-        self.process.send_signal(signal.SIGINT)
-        self._reader.join(PATIENCE_S)
-        self.remarks = self.process.communicate(timeout=PATIENCE_S)[1]
-        assert self.process.returncode == 0, self.remarks
+        self._source.stop()
+        self._reading.result(PATIENCE_S)
 
     def matching(self, **fields):
         return [e for e in self.events if pick(e, *fields) == tuple(fields.values())]
@@ -61,6 +44,7 @@ class Trace:
     def wait(self, count=1, **fields):
         with self._changed:
             came = self._changed.wait_for(lambda: len(self.matching(**fields)) >= count, PATIENCE_S)
+        assert not self._reading.done(), self._reading.exception()
         assert came, f"no {count} of {fields}; the last were {self.events[-6:]}"
         return self.matching(**fields)
 
@@ -83,7 +67,7 @@ class Trace:
         return [e["event"] for e in self.matching(**fields) if e["event"] in OUTCOMES]
 
     def _read(self):
-        for line in self.process.stdout:
+        for event in self._source:
             with self._changed:
-                self.events.append(json.loads(line))
+                self.events.append(msgspec.to_builtins(event))
                 self._changed.notify_all()

@@ -1,0 +1,68 @@
+"""Messages in orders that no well-behaved peer sends. tests/rdma has the real conversations."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+
+from cmtrace.rdma import mad
+from cmtrace.rdma.ends import LINGER_NS
+from cmtrace.rdma.follower import Follower
+from cmtrace.rdma.sightings import Sighting
+from cmtrace.rdma.stopwatch import Stopwatch
+from tests.rdma import mads
+
+SMALL = st.integers(0, 2)
+STATUSES = st.sampled_from([{}, {4: b"\1"}, {10: b"\0\4"}, {10: b"\0\x1c"}])
+MESSAGES = st.builds(mads.build, st.sampled_from([*mads.ATTRIBUTES]), SMALL, SMALL, SMALL, STATUSES)
+SITES = st.sampled_from(["mad_sent", "mad_received", "cm_send_handler", "cm_recv_handler"])
+
+
+def follow(steps, capacity=1000):
+    """Gives the follower, and how many events of each kind each end had."""
+    counts = Counter()
+    follower = Follower(
+        SimpleNamespace(name_owner=None),
+        lambda kind, end, seen, fields: counts.update([(kind.event, end.conn)]),
+        capacity,
+        sees_ids=False,
+        sees_mad_layer=True,
+    )
+    for number, (site, raw, status) in enumerate(steps, 1):
+        follower.follow(Sighting(site, number, number, status=status, message=mad.decode(raw)))
+    return follower, counts
+
+
+@seed(5)
+@settings(max_examples=400, deadline=None, database=None)
+@given(st.lists(st.tuples(SITES, MESSAGES, st.sampled_from([0, 5, 20])), max_size=30))
+def test_each_message_shows_once_and_no_end_has_two_outcomes(steps):
+    _, counts = follow(steps)
+
+    shown = sum(count for (kind, _), count in counts.items() if kind == "message")
+    assert shown == sum(site.startswith("mad_") for site, _, _ in steps)
+    for conn in {conn for _, conn in counts}:
+        assert counts["connect", conn] + counts["accept", conn] + counts["reject", conn] <= 1
+        assert counts["close", conn] <= 1
+
+
+def test_a_flood_of_requests_is_bounded_counted_and_forgotten():
+    requests = [("mad_received", mads.build("REQ", n, n), 0) for n in range(1, 102)]
+    follower, _ = follow(requests, capacity=10)
+
+    assert (len(follower.ends), follower.ends.evicted) == (10, 91)
+    follower.ends.expire(LINGER_NS + len(requests))
+    assert len(follower.ends) == 0
+
+
+@given(st.lists(st.tuples(st.sampled_from(["bind", "handshake", None]), st.integers(0, 10**9))))
+def test_phases_add_up_in_any_order(steps):
+    now, stopwatch = 7, Stopwatch(7)
+    for phase, elapsed in steps:
+        stopwatch.start(phase, now) if phase else stopwatch.stop(now)
+        now += elapsed
+    fields = stopwatch.finish(now, None)
+
+    assert fields["setup_ns"] == sum(fields["phases_ns"].values()) == now - 7
+    assert fields["phases_ns"]["app"] == sum(elapsed for phase, elapsed in steps if not phase)
