@@ -181,8 +181,4 @@ FIELDS = tuple(dict.fromkeys(FIELDS + _Extras.__struct_fields__))
 
 def make(kind: type[Event], /, **known: object) -> Event:
     """Builds an event whose other fields are unknown."""
-    required = [field.name for field in _fields(kind) if field.required]
-    return kind(**dict.fromkeys(required) | known)  # type: ignore[arg-type]
-
-
-_fields = lru_cache(maxsize=None)(msgspec.structs.fields)
+    return kind(**dict.fromkeys(kind.__match_args__) | known)  # type: ignore[arg-type]

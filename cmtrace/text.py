@@ -2,7 +2,10 @@
 
 import re
 
+from cmtrace.memo import Memo
+
 _NOT_PLAIN_ASCII = re.compile(r"[^ -~]")
+_TENTHS_OF_US: Memo[int, str] = Memo(lambda tenths: f"{tenths / 10:.1f} us")
 
 
 def printable(text: str) -> str:
@@ -18,8 +21,8 @@ def decode_name(raw: bytes) -> str:
 
 
 def duration(ns: int) -> str:
-    if ns < 10_000:
-        return f"{ns / 1e3:.1f} us"
+    if ns < 100_000:
+        return _TENTHS_OF_US[(ns + 50) // 100]
     if ns < 10_000_000:
         return f"{ns / 1e6:.2f} ms"
     if ns < 1_000_000_000:

@@ -29,9 +29,9 @@ def _wrapped(text: str, first: str, rest: str | None = None) -> str:
 @click.command(cls=Command, context_settings={"ignore_unknown_options": True})
 @click.argument("what", nargs=-1, shell_complete=options.completing(CAUSES))
 def explain(what: tuple[str, ...]) -> None:
-    """Say what a cause, errno, state or reject reason means, and what to check.
+    """Explain a cause, errno, state or reject reason.
 
-    Alone, it lists the causes. It needs no privilege.
+    It says what the word means, and what to check. Alone, it lists the causes. It needs no privilege.
 
     \b
     Examples:
@@ -90,7 +90,9 @@ def doctor(**given: Any) -> None:
 
 @click.command(cls=Command, params=[*options.output("text", "json"), *options.KERNEL[:2]])
 def demo(**given: Any) -> None:
-    """Provoke real failures in a throwaway network namespace, and trace them.
+    """Provoke real failures, and trace them.
+
+    They happen in a throwaway network namespace, and nothing is left behind.
 
     \b
     Example:

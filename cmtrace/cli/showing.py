@@ -109,9 +109,10 @@ _LATENCY = grouping(" too.", "count, p50, p90, p99, max, or a field of --by")
 
 @click.command(cls=Tracing, params=[*_LATENCY, INTERVAL, *FORMATS, *LIVE_OR_RECORDED])
 def latency(**given: Any) -> None:
-    """Show where set-up time goes: percentiles and a histogram of each phase.
+    """Show where set-up time goes.
 
-    It times successes, unless --failed, --problems or --cause asks for failures.
+    Each phase gets percentiles and a histogram. It times successes, unless --failed, --problems
+    or --cause asks for failures.
 
     \b
     Examples:

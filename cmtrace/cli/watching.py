@@ -31,7 +31,7 @@ _TOP = [
 
 @click.command(cls=Tracing, params=[*_TOP, *LIVE])
 def top(**given: Any) -> None:
-    """Watch rates, failures, latency and listeners' queues on one screen.
+    """Watch rates, failures, latency and queues on one screen.
 
     Keys: s sorts, g regroups, p pauses the screen, r resets the counts, q quits.
 
@@ -80,7 +80,7 @@ _RECORD = [
 
 @click.command(cls=Tracing, params=[*_RECORD, *LIVE])
 def record(**given: Any) -> None:
-    """Write every kind of event to a file, or only what surrounds a failure.
+    """Write events to a file: all, or those around a failure.
 
     Read it anywhere, without root, with --read. It never replaces a file.
 

@@ -3,37 +3,22 @@
 import os
 import socket
 import time
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from cmtrace import containers
 from cmtrace.events import format_time
 from cmtrace.kernel import cgroups, processes
 from cmtrace.kernel.btf import CType
 from cmtrace.kernel.maps import Map
+from cmtrace.memo import Memo
 from cmtrace.text import decode_name
-
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V")
 
 OWNER_PROCESS, OWNER_KERNEL, OWNER_WANTED = 1, 2, 4
 IPV4_MAPPED = bytes(10) + b"\xff\xff"
 UNKNOWN_ADDRESS = b"\xff" * 16
 _CLOCK_STEP_NS = 1_000_000
 _REWALK_S = 1
-
-
-class Memo(dict[K, V]):
-    """A bounded cache whose hits cost one dictionary look-up and no call."""
-
-    def __init__(self, compute: Callable[[K], V], limit: int = 4096) -> None:
-        self._compute, self._limit = compute, limit
-
-    def __missing__(self, key: K) -> V:
-        if len(self) >= self._limit:
-            self.clear()
-        value = self[key] = self._compute(key)
-        return value
 
 
 class Owner(NamedTuple):

@@ -3,38 +3,30 @@
 import ctypes
 import errno
 import struct
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cmtrace.events import KINDS, NS_PER_S, TYPES, Event, format_second
+from cmtrace.events import KINDS, NS_PER_S, TYPES, Event, format_second, make
 from cmtrace.kernel.btf import Btf, locate, unpacker
-from cmtrace.kernel.names import Memo, Owner, address_text
+from cmtrace.kernel.names import Owner, address_text
 from cmtrace.kernel.session import Session
+from cmtrace.memo import Memo
 from cmtrace.tcp import details
+from cmtrace.tcp.fields import Filler, OwnFields
 from cmtrace.tcp.listeners import Listeners
 from cmtrace.tcp.verdicts import PHASES, ROLES, SEGMENTS, STATES, Sign, Verdict, cause_of
 
-_CLOCK_MONOTONIC_COARSE = 6
 _OWN_PHASES = PHASES[: PHASES.index("setup")]
-_TOTALS = ("bytes_sent", "bytes_received", "unacked_bytes", "retransmits", "rtt_us", "idle_jiffies")
-
-#: Gives the fields of one kind of event, from a record's elapsed time and facts.
-OwnFields = Callable[[int | None, bytes], tuple[object, ...]]
 
 
-class Outcome(NamedTuple):
-    """All that follows from a record's verdict."""
+class Pattern(NamedTuple):
+    """All that follows from a record's owner and verdict."""
 
-    make: Callable[..., Event]
-    role: str | None
-    ok: bool
-    errno: str | None
-    cause: str | None
-    own_fields: OwnFields
-    #: Whether the event needs a detail, phases or ancestors.
-    has_more: bool
-    verdict: Verdict
+    #: Gives a new event that has those fields.
+    copy: Callable[[], Event]
+    fill: Filler
+    #: Set if the event needs a detail, phases or ancestors.
+    unfinished: Verdict | None
 
 
 class Decoder:
@@ -46,51 +38,42 @@ class Decoder:
         drops: dict[int, str],
         phases: bool,
     ) -> None:
-        self._session, self._listeners, self._drops, self._phases = (
-            session,
-            listeners,
-            drops,
-            phases,
-        )
+        self._session, self._listeners = session, listeners
+        self._drops, self._phases = drops, phases
         self._record = types.struct("record")
         self._verdict = types.struct("verdict")
         self._facts = locate(self._record, "facts")[1]
         self.record_bytes = ctypes.sizeof(self._record) if phases else self._record.phases_ns.offset
-        self._totals = unpacker(self._facts, *(f"totals.{name}" for name in _TOTALS)).unpack_from
-        self._backlog = unpacker(self._facts, "attempt.queue_limit").unpack_from
-        self._retries = unpacker(self._facts, "attempt.retries").unpack_from
+        self._own_fields = OwnFields(self._facts)
         self._phases_ns = struct.Struct(f"{ctypes.sizeof(self._facts)}x{len(PHASES) - 1}Q")
-        self._jiffy_ns = round(time.clock_getres(_CLOCK_MONOTONIC_COARSE) * NS_PER_S)
         self._layouts = Memo(self._layout)
         self._places = Memo(_name_place)
-        self.outcomes = Memo(self._judge)
+        self._patterns = Memo(self._pattern)
+        self.verdicts = Memo(self._name_verdict)
 
     def decode(self, records: bytes, stride: int, explain: bool = True) -> list[Event]:
-        owners, places, outcomes = self._session.owners.named, self._places, self.outcomes
-        offset_ns = self._session.clock.offset_ns
-        second, second_text = 0, ""
+        patterns, places, offset_ns = self._patterns, self._places, self._session.clock.offset_ns
+        start_ns = end_ns = 0
         events = []
         for record in self._layouts[stride].iter_unpack(records):
             time_ns, conn, elapsed_ns, owner, place, lport, rport, verdict, port, facts = record
-            make, role, ok, error, cause, own_fields, has_more, named = outcomes[verdict]
-            pid, comm, uid, cgroup, container, pod_uid = owners[owner]
-            netns, laddr, raddr = places[place]
+            if not start_ns <= time_ns < end_ns:
+                seconds = (time_ns + offset_ns) // NS_PER_S
+                second, start_ns = format_second(seconds), seconds * NS_PER_S - offset_ns
+                end_ns, before_ns = start_ns + NS_PER_S, start_ns - NS_PER_S
 
-            # format_time, less a call: the 1 in front keeps the nanoseconds' leading zeroes.
-            ns = time_ns + offset_ns - second
-            if not 0 <= ns < NS_PER_S:
-                seconds, ns = divmod(time_ns + offset_ns, NS_PER_S)
-                second, second_text = seconds * NS_PER_S, format_second(seconds)
-            # fmt: off
-            event = make(
-                f"{second_text}.{str(NS_PER_S + ns)[1:]}Z", "tcp", conn or None,
-                pid, comm, uid, cgroup, container, pod_uid,
-                netns, laddr, lport or None, raddr, rport or None, role, port or None,
-                ok, error, cause, None, *own_fields(elapsed_ns or None, facts),
-            )
-            # fmt: on
-            if has_more and explain:
-                self.complete(event, named, time_ns, owner, facts)
+            copy, fill, unfinished = patterns[owner + verdict]
+            event = copy()
+            # format_time, but quicker: a 1 in front keeps the nanoseconds' leading zeroes.
+            event.time = f"{second}.{str(time_ns - before_ns)[1:]}Z"
+            event.conn = conn or None
+            event.netns, event.laddr, event.raddr = places[place]
+            event.lport = lport or None
+            event.rport = rport or None
+            event.port = port or None
+            fill(event, elapsed_ns or None, facts)
+            if unfinished and explain:
+                self.complete(event, unfinished, time_ns, owner, facts)
             events.append(event)
         return events
 
@@ -125,89 +108,42 @@ class Decoder:
         return details.Case(event, verdict, facts, time_ns, self._listeners.on_port(*port), binder)
 
     def _layout(self, stride: int) -> struct.Struct:
-        place = ("id.place.laddr:id.place.netns", "id.place.lport", "id.place.rport")
+        members = ["time_ns", "conn", "elapsed_ns", "id.owner", "id.place.laddr:id.place.netns"]
+        members += ["id.place.lport", "id.place.rport", "id.verdict", "id.port"]
         facts = "facts:phases_ns" if self._phases else "facts"
-        members = (
-            "time_ns",
-            "conn",
-            "elapsed_ns",
-            "id.owner",
-            *place,
-            "id.verdict",
-            "id.port",
-            facts,
-        )
-        return unpacker(self._record, *members, size=stride)
+        return unpacker(self._record, *members, facts, size=stride)
 
-    def _judge(self, raw: bytes) -> Outcome:
+    def _name_verdict(self, raw: bytes) -> Verdict:
         given = self._verdict.from_buffer_copy(raw)
-        verdict = Verdict(
+        drop = given.drop_reason
+        return Verdict(
             kind=KINDS[given.kind],
             signs=Sign(given.signs),
             error=errno.errorcode.get(given.error, str(given.error)) if given.error else None,
-            drop=self._drops.get(given.drop_reason, f"reason {given.drop_reason}")
-            if given.drop_reason
-            else None,
+            drop=self._drops.get(drop, f"reason {drop}") if drop else None,
             role=ROLES[given.role],
             segment=SEGMENTS[given.segment],
             old_state=STATES[given.states >> 4],
             new_state=STATES[given.states & 15],
         )
-        return Outcome(
-            make=TYPES[verdict.kind],
+
+    def _pattern(self, owner_and_verdict: bytes) -> Pattern:
+        split = -ctypes.sizeof(self._verdict)
+        verdict = self.verdicts[owner_and_verdict[split:]]
+        fixed, fill = self._own_fields.of(verdict)
+        event = make(
+            TYPES[verdict.kind],
+            proto="tcp",
+            **self._session.owners.named[owner_and_verdict[:split]]._asdict(),
             role=verdict.role,
             ok=not verdict.has(Sign.FAILED),
             errno=None if verdict.has(Sign.ORPHANED) else verdict.error,
             cause=cause_of(verdict),
-            own_fields=self._own_fields(verdict),
-            has_more=verdict.has(Sign.FAILED | Sign.RETRIED)
-            or self._session.options.ancestors
-            or (self._phases and verdict.kind == "connect"),
-            verdict=verdict,
+            **fixed,
         )
-
-    def _own_fields(self, verdict: Verdict) -> OwnFields:
-        old, new, retries = verdict.old_state, verdict.new_state, self._retries
-        match verdict.kind:
-            case "state":
-                return lambda elapsed, _: (old, new, elapsed)
-            case "connect" if verdict.has(Sign.RETRIED) and not verdict.has(Sign.AT_ONCE):
-                return lambda elapsed, facts: (elapsed, *retries(facts))
-            case "connect":
-                return lambda elapsed, _: (elapsed, 0)
-            case "accept":
-                return lambda elapsed, _: (elapsed,)
-            case "listen" if verdict.has(Sign.FAILED):
-                return lambda *_: (None,)
-            case "listen":
-                return lambda _, facts: self._backlog(facts)
-            case "message":
-                direction = "sent" if verdict.has(Sign.SENT) else "received"
-                return lambda _, facts: (verdict.segment, direction, *retries(facts))
-            case "close":
-                return self._close_fields(verdict)
-        return lambda *_: ()
-
-    def _close_fields(self, verdict: Verdict) -> OwnFields:
-        closed_by = "local" if verdict.has(Sign.CLOSED_LOCALLY) else "remote"
-        totals, jiffy_ns = self._totals, self._jiffy_ns
-        if verdict.has(Sign.LISTENER):
-            return lambda elapsed, _: (closed_by, elapsed, *[None] * len(_TOTALS))
-
-        def fields(elapsed: int | None, facts: bytes) -> tuple[object, ...]:
-            sent, received, unacked, retransmits, rtt_us, idle = totals(facts)
-            return (
-                closed_by,
-                elapsed,
-                sent,
-                received,
-                unacked,
-                retransmits,
-                rtt_us * 1000 or None,
-                idle * jiffy_ns,
-            )
-
-        return fields
+        has_more = verdict.has(Sign.FAILED | Sign.RETRIED) or self._session.options.ancestors
+        has_more |= self._phases and verdict.kind == "connect"
+        return Pattern(event.__copy__, fill, verdict if has_more else None)
 
 
 def _name_place(raw: bytes) -> tuple[int | None, str | None, str | None]:

@@ -80,7 +80,7 @@ class Tables:
             if getattr(fold, f"{field}_differs"):
                 setattr(event, field, None)
         event.port = {"server": event.lport, "client": event.rport}.get(event.role or "")
-        verdict = self._decoder.outcomes[bytes(record.id.verdict)].verdict
+        verdict = self._decoder.verdicts[bytes(record.id.verdict)]
         self._decoder.complete(
             event, verdict, record.time_ns, bytes(record.id.owner), bytes(record.facts)
         )

@@ -17,7 +17,7 @@ def _slices(event: Event) -> Iterator[tuple[str, int, int]]:
     """Name, start and length. `app` is a sum of gaps, and is drawn as one."""
     end_ns = event.time_ns
     if isinstance(event, Connect) and event.setup_ns and event.phases_ns:
-        start_ns = end_ns - event.setup_ns
+        start_ns = end_ns + event.phases_ns.get("wakeup", 0) - event.setup_ns
         for name in sorted(event.phases_ns, key=words.phase_rank):
             yield name, start_ns, event.phases_ns[name]
             start_ns += event.phases_ns[name]
@@ -65,9 +65,9 @@ class Perfetto:
         for event in sorted(events, key=lambda event: event.time):
             slices = list(_slices(event))
             if isinstance(event, Close) and opened_ns:
-                slices.append(("open", opened_ns, event.time_ns - opened_ns))
+                slices.append(("open", opened_ns, max(event.time_ns - opened_ns, 0)))
             elif event.ok and isinstance(event, Connect | Accept):
-                opened_ns = event.time_ns
+                opened_ns = max([event.time_ns, *(start + ns for _, start, ns in slices)])
             for phase, start_ns, ns in slices:
                 times = {"ts": (start_ns - origin_ns) / 1e3, "dur": ns / 1e3}
                 yield track | {"ph": "X", "name": phase, **times}

@@ -48,10 +48,18 @@ def _table(section: Section, count: int) -> list[str]:
     ]
 
 
+def _terminal_size() -> tuple[int, int]:
+    """From the terminal itself: COLUMNS and LINES in the environment would outlive a resize."""
+    with suppress(OSError):
+        if all(size := os.get_terminal_size()):
+            return size.columns, size.lines
+    return 80, 24
+
+
 class Screen:
     def __init__(self) -> None:
         self._console = Console(file=sys.stdout, highlight=False)
-        self._size = self._console.size
+        self._size = _terminal_size()
         self._modes = termios.tcgetattr(KEYBOARD)
         tty.setcbreak(KEYBOARD)
         self._live = Live(console=self._console, screen=True, auto_refresh=False)
@@ -64,12 +72,12 @@ class Screen:
         return "q"  # the terminal has gone
 
     def resized(self) -> bool:
-        return self._size != self._console.size
+        return self._size != _terminal_size()
 
     def draw(self, title: Sequence[str], sections: Sequence[Section], keys: str) -> None:
-        self._size = self._console.size
+        self._size = self._console.size = _terminal_size()
         lines = [(text, "") for text in title]
-        room = self._size.height - len(title) - 1
+        room = self._size[1] - len(title) - 1
         shares = share_lines([len(section.rows) for section in sections], room)
         for index, (section, count) in enumerate(zip(sections, shares, strict=True)):
             if count:
@@ -78,7 +86,7 @@ class Screen:
                     heading += f"  ({hidden} more)"
                 lines += [("", "")] * bool(index) + [(heading, "reverse")]
                 lines += [(row, "") for row in rows]
-        lines += [("", "")] * (self._size.height - len(lines) - 1) + [(keys, "dim")]
+        lines += [("", "")] * (self._size[1] - len(lines) - 1) + [(keys, "dim")]
         texts = (Text(text, style, no_wrap=True, overflow="crop") for text, style in lines)
         self._live.update(Group(*texts), refresh=True)
 

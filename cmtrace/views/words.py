@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from cmtrace.events import Accept, Call, Close, Connect, Event, Listen, Message, State
+from cmtrace.events import TYPES, Accept, Call, Close, Connect, Event, Listen, Message, State
 from cmtrace.text import duration, plural
 
 PHASE_ORDER = ["socket", "bind", "resolve_addr", "resolve_route", "app", "route", "handshake"]
@@ -55,8 +55,9 @@ def _close(event: Close) -> str:
 
 
 def _state(event: State) -> str:
-    words = f"{event.old_state or '?'} > {event.new_state}"
-    return words if event.elapsed_ns is None else f"{words} {duration(event.elapsed_ns)}"
+    if event.elapsed_ns is None:
+        return f"{event.old_state or '?'} > {event.new_state}"
+    return f"{event.old_state} > {event.new_state} {duration(event.elapsed_ns)}"
 
 
 def _message(event: Message) -> str:
@@ -71,17 +72,14 @@ def _call(event: Call) -> str:
     return f"{event.function}" + ("" if event.status is None else f" = {event.status}")
 
 
-_STEPS: dict[str, Callable[[Any], str]] = {"state": _state, "message": _message, "call": _call}
-_SUCCESSES: dict[str, Callable[[Any], str]] = _STEPS | {
-    "listen": _listen,
-    "connect": _connect,
-    "accept": _accept,
-    "close": _close,
-}
+Wordings = dict[type[Event], Callable[[Any], str]]
+_STEPS: Wordings = {State: _state, Message: _message, Call: _call}
+SUCCESSES: Wordings = dict.fromkeys(TYPES.values(), failure) | _STEPS
+SUCCESSES |= {Listen: _listen, Connect: _connect, Accept: _accept, Close: _close}
 
 
 def result(event: Event) -> str:
-    words = (_SUCCESSES if event.ok else _STEPS).get(event.event, failure)(event)
+    words = (SUCCESSES if event.ok else _STEPS).get(type(event), failure)(event)
     return words if event.count == 1 else f"{words} x{event.count:,}"
 
 

@@ -34,8 +34,10 @@ def terminal(tmp_path, program):
 
             return eventually(screen, texts)
 
-    yield Terminal()
-    Terminal().tmux("kill-server")
+    terminal = Terminal()
+    yield terminal
+    print(terminal.tmux("capture-pane", "-p"))  # pytest shows it after a failure
+    terminal.tmux("kill-server")
 
 
 def traffic(net):

@@ -1,0 +1,37 @@
+"""Bounded loads over loopback, in a network namespace that has nothing else."""
+
+import os
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+from cmtrace.kernel.namespaces import CLONE_NEWNET
+from cmtrace.kernel.syscalls import libc
+
+PORT = 15432
+LOAD_CPU, TRACER_CPU = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+
+
+def isolate() -> None:
+    """Moves this process to a new namespace, and to a CPU that the tracers keep off."""
+    if libc.unshare(CLONE_NEWNET):
+        raise SystemExit("the benchmarks need root")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    # Sockets left in TIME_WAIT would make each round slower than the one before.
+    Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")
+    os.sched_setaffinity(0, {LOAD_CPU})
+
+
+def churn(connections: int) -> float:
+    """Connects, accepts and closes. Gives the microseconds that each connection took."""
+    address = ("127.0.0.1", PORT)
+    with socket.create_server(address) as listener:
+        began = time.perf_counter()
+        for _ in range(connections):
+            client = socket.socket()
+            client.connect(address)
+            server = listener.accept()[0]
+            server.close()
+            client.close()
+        return (time.perf_counter() - began) / connections * 1e6

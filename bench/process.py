@@ -1,0 +1,80 @@
+"""A tracer as a process: ours or a peer, measured from outside in the same way."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.load import TRACER_CPU
+
+CMTRACE = str(Path(sys.executable).with_name("cmtrace"))
+_PATIENCE_S = 120
+
+
+class Tracer:
+    """Running and ready once this is made: each of them waits in epoll when it is."""
+
+    def __init__(self, argv: Sequence[str], output: Path) -> None:
+        began = time.perf_counter()
+        with output.open("wb") as out:
+            self._process = subprocess.Popen(
+                argv,
+                stdout=out,
+                stderr=subprocess.DEVNULL,
+                preexec_fn=lambda: os.sched_setaffinity(0, {TRACER_CPU}),
+            )
+        self._proc = Path(f"/proc/{self._process.pid}")
+        self._await_epoll()
+        self.ready_s = time.perf_counter() - began
+        self._cpu_when_ready_s = self._cpu_s()
+
+    def memory_mib(self, field: str = "VmHWM") -> float:
+        return self._sum(field, (self._proc / "status").read_text()) / 1024
+
+    def kernel_memory_mib(self) -> float:
+        return self._sum("memlock", self._descriptors()) / 2**20
+
+    def bpf_time_s(self) -> float:
+        """The kernel counts it only while BPF statistics are on."""
+        return self._sum("run_time_ns", self._descriptors()) / 1e9
+
+    def stop(self) -> float:
+        """Gives the CPU time that it used between being ready and being done."""
+        time.sleep(0.25)  # the peers have no way to say that they have drained, nor do they drain
+        self._await_epoll()
+        cpu_s = self._cpu_s() - self._cpu_when_ready_s
+        self._process.send_signal(signal.SIGINT)
+        self._process.wait(_PATIENCE_S)
+        return cpu_s
+
+    def _await_epoll(self) -> None:
+        deadline = time.monotonic() + _PATIENCE_S
+        while (self._proc / "wchan").read_text() not in ("ep_poll", "do_epoll_wait"):
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                self._process.kill()
+                raise SystemExit(f"this does not get ready: {self._process.args!r}")
+            time.sleep(0.001)
+
+    def _cpu_s(self) -> float:
+        threads = self._proc.glob("task/*/schedstat")
+        return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+
+    def _descriptors(self) -> str:
+        """Each program and map once, however many descriptors it has."""
+        texts = {}
+        for path in self._proc.glob("fdinfo/*"):
+            try:
+                text = path.read_text()
+            except FileNotFoundError:
+                continue
+            if "memlock" in text and (number := re.search(r"(prog|map)_id:\s+\d+", text)):
+                texts[number[0]] = text
+        return "".join(texts.values())
+
+    @staticmethod
+    def _sum(field: str, text: str) -> int:
+        return sum(map(int, re.findall(rf"^{field}:\s+(\d+)", text, re.MULTILINE)))
