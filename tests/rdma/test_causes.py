@@ -198,6 +198,8 @@ def test_device_removed(trace, spawn, port):
         program.kill()
     assert removal.wait(60) == 0
     fabric.shell("ip link delete gone0")
-    assert {pick(close, "cause", "device") for close in closes} == {("device_removed", "rxe1")}
+    # The end that is told first disconnects, and the other may hear of that first.
+    local = [pick(close, "cause", "device") for close in closes if close["closed_by"] == "local"]
+    assert local in ([("device_removed", "rxe1")] * count for count in (2, 3))
     trace.catch_up()
     assert trace.matching(event="close", port=port) == closes
