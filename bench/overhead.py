@@ -127,7 +127,16 @@ def report(results: dict[str, Figures], click_s: float) -> None:
         ]
         for name, figures in results.items()
     ]
-    headings = ["Tracer", "Added, us", "CPU, us", "BPF, us", "Lost", "Ready, s", "MiB", "Kernel MiB"]
+    headings = [
+        "Tracer",
+        "Added, us",
+        "CPU, us",
+        "BPF, us",
+        "Lost",
+        "Ready, s",
+        "MiB",
+        "Kernel MiB",
+    ]
     print(tabulate(rows, headings, "github", disable_numparse=True), end="\n\n")
     verdicts = [
         (name, f"{value:.2f}", str(limit), "yes" if value <= limit else "no")

@@ -76,13 +76,19 @@ def _cache_file(name: str, flags: list[str]) -> Path | None:
         return None
     if status.st_uid != os.geteuid() or status.st_mode & 0o022:
         return None
-    digest = hashlib.sha256(repr((os.uname()[2:], flags, headers())).encode())
+    place = headers().resolve()
+    # The kernel's own copy of its headers has the same path for every kernel.
+    version = int(place.stat().st_mtime) if place.is_dir() else os.uname()[2:]
+    digest = hashlib.sha256(repr((place, version, flags)).encode())
     for source in sorted(SOURCES.rglob("*.[ch]")):
         digest.update(source.read_bytes())
     return CACHE / f"{name}-{digest.hexdigest()[:32]}.json"
 
 
-def _compile(name: str, map_names: list[str], programs: list[str]) -> dict[str, str]:
+def compile_hooks(source: BpfObject, hooks: Sequence[Hook]) -> dict[str, str]:
+    """Each program's instructions, from the cache where they are in it."""
+    name, programs = source.name, [hook.program for hook in hooks]
+    map_names = [*source.types.maps(), "settings"]
     flags = ["-DENGINE_BCC", f"-DMACHINE_{MACHINE}", f"-I{SOURCES}", "-mcpu=v3", "-w"]
     flags += [f"-DMAP_ID_{map_name}={number}" for number, map_name in enumerate(map_names)]
     flags += shlex.split(os.environ.get("CMTRACE_BCC_FLAGS", ""))
@@ -136,7 +142,7 @@ class Bcc:
     def load(
         self, source: BpfObject, hooks: Sequence[Hook], maps: Mapping[str, Map], settings: bytes
     ) -> dict[Hook, int | OSError]:
-        compiled = _compile(source.name, [*maps, "settings"], [hook.program for hook in hooks])
+        compiled = compile_hooks(source, hooks)
         definition = MapDefinition(ARRAY, 1, ctypes.c_uint32, source.types.struct("settings"))
         # Frozen, so that the verifier takes the settings as constants, as it does with libbpf.
         with closing(Map("settings", definition, READ_ONLY_FOR_PROGRAMS)) as constants:

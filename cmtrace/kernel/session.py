@@ -33,6 +33,14 @@ def _open_engine(name: str) -> Engine:
     return Bcc()
 
 
+def owner_hooks(follow_pids: bool) -> list[Hook]:
+    without = "the names of short-lived cgroups"
+    hooks = [Hook("tracepoint", name, without) for name in ("cgroup_mkdir", "cgroup_rmdir")]
+    if follow_pids:
+        hooks += [Hook("tracepoint", f"sched_process_{name}") for name in ("exit", "fork")]
+    return hooks
+
+
 class Session:
     #: The struct session of bpf/session.h, in place. This and `owners` come with the first load.
     state: Any
@@ -72,7 +80,7 @@ class Session:
         """Attaches the hooks in order. `sizes` overrides maps' capacities; `settings` holds the
         members of struct settings that only the protocol knows."""
         first = not self.probes
-        owner_hooks = self._owner_hooks() if first else []
+        shared = owner_hooks(bool(self.filters.pid)) if first else []
         sizes = self._shared_sizes() | dict(sizes)
         used = {
             name: self._make_map(
@@ -85,9 +93,9 @@ class Session:
             self.owners = Owners(source.types.struct("owner"), self.maps)
 
         constants = source.types.struct("settings")(**self._settings(source) | settings)
-        probes = Probes(self.engine.load(source, [*owner_hooks, *hooks], used, bytes(constants)))
+        probes = Probes(self.engine.load(source, [*shared, *hooks], used, bytes(constants)))
         try:
-            probes.attach(owner_hooks)
+            probes.attach(shared)
             if first:
                 self.selection.write()
             probes.attach(hooks)
@@ -119,13 +127,6 @@ class Session:
             self._state_memory = None
         while self.maps:
             self.maps.popitem()[1].close()
-
-    def _owner_hooks(self) -> list[Hook]:
-        without = "the names of short-lived cgroups"
-        hooks = [Hook("tracepoint", name, without) for name in ("cgroup_mkdir", "cgroup_rmdir")]
-        if self.filters.pid:
-            hooks += [Hook("tracepoint", f"sched_process_{name}") for name in ("exit", "fork")]
-        return hooks
 
     def _shared_sizes(self) -> dict[str, int]:
         needed = {
