@@ -13,6 +13,7 @@ from pathlib import Path
 from cmtrace.kernel.namespaces import CLONE_NEWNET
 from cmtrace.kernel.syscalls import libc
 from cmtrace.output import say
+from cmtrace.rdma.demo import available, provoke
 
 HOST = "192.0.2.2"
 _SET_FLAGS, _SET_ADDRESS, _UP = 0x8914, 0x8916, 1
@@ -125,10 +126,8 @@ def _tcp_cases() -> int:
 
 
 def _rdma_cases() -> None:
-    from cmtrace.rdma import demo
-
-    if demo.available():
-        demo.provoke()
+    if available():
+        provoke()
 
 
 if __name__ == "__main__":

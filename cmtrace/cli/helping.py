@@ -31,7 +31,7 @@ def _wrapped(text: str, first: str, rest: str | None = None) -> str:
 def explain(what: tuple[str, ...]) -> None:
     """Explain a cause, errno, state or reject reason.
 
-    It says what the word means, and what to check. Alone, it lists the causes. It needs no privilege.
+    It says what the word means, and what to check. Alone, it lists the causes.
 
     \b
     Examples:

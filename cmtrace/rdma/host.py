@@ -3,7 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from cmtrace.kernel.names import Memo, Owner, Owners
+from cmtrace.kernel.names import Owner, Owners
+from cmtrace.memo import Memo
 from cmtrace.rdma.ends import End
 from cmtrace.text import process
 

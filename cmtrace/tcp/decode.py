@@ -143,7 +143,8 @@ class Decoder:
         )
         has_more = verdict.has(Sign.FAILED | Sign.RETRIED) or self._session.options.ancestors
         has_more |= self._phases and verdict.kind == "connect"
-        return Pattern(event.__copy__, fill, verdict if has_more else None)
+        copy = event.__copy__  # type: ignore[attr-defined]
+        return Pattern(copy, fill, verdict if has_more else None)
 
 
 def _name_place(raw: bytes) -> tuple[int | None, str | None, str | None]:

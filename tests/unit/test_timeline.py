@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import pytest
 
@@ -69,5 +70,5 @@ def test_perfetto_has_a_slice_for_each_phase(tmp_path):
     slices = [entry for entry in json.loads(text)["traceEvents"] if entry["ph"] == "X"]
     assert [each["name"] for each in slices] == [*PHASES, "open", "accept_queue", "open"]
     assert [each["dur"] * 1000 for each in slices[:4]] == [*PHASES.values()]
-    for earlier, later in zip(slices[:4], slices[1:5], strict=True):
+    for earlier, later in pairwise(slices[:5]):
         assert earlier["ts"] + earlier["dur"] == pytest.approx(later["ts"], abs=0.001)
