@@ -36,11 +36,11 @@ class Tracer:
         return self._sum(field, (self._proc / "status").read_text()) / 1024
 
     def kernel_memory_mib(self) -> float:
-        return self._sum("memlock", self._descriptors()) / 2**20
+        return self._sum("memlock", self.descriptors()) / 2**20
 
     def bpf_time_s(self) -> float:
         """The kernel counts it only while BPF statistics are on."""
-        return self._sum("run_time_ns", self._descriptors()) / 1e9
+        return self._sum("run_time_ns", self.descriptors()) / 1e9
 
     def stop(self) -> float:
         """Gives the CPU time that it used between being ready and being done."""
@@ -63,7 +63,7 @@ class Tracer:
         threads = self._proc.glob("task/*/schedstat")
         return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
 
-    def _descriptors(self) -> str:
+    def descriptors(self) -> str:
         """Each program and map once, however many descriptors it has."""
         texts = {}
         for path in self._proc.glob("fdinfo/*"):

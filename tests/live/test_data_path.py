@@ -9,8 +9,8 @@ from tests.conftest import IN_GUEST
 from tests.live import actors
 from tests.live.world import PORT
 
-#: An emulated guest would take minutes over a million. bench/data_path.py does it there.
-CALLS = 10_000 if IN_GUEST else 1_000_000
+#: An emulated guest takes minutes over a million, so there it does that only on request.
+CALLS = int(os.getenv("DATA_PATH_CALLS", 10_000 if IN_GUEST else 1_000_000))
 
 
 def chatter(calls):
@@ -25,7 +25,9 @@ def chatter(calls):
 def test_reads_and_writes_run_no_program(net, how):
     statistics = bpf(Bpf.ENABLE_STATS, "I", 0)
     with cmtrace.trace(netns=net.near.inode, events="all", **how) as tracer:
-        net.client.call(chatter, CALLS)
+        net.client.begin(chatter, CALLS)
+        net.client.result(timeout=1200)
         runs = sum(each.runs for each in tracer.source.tracers[0].probes.runs().values())
     os.close(statistics)
+    print(f"{runs} runs of our programs during {CALLS:,} reads and writes")
     assert 0 < runs < 1000

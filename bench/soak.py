@@ -1,0 +1,104 @@
+"""A long run and a wide one, which must leave nothing behind: python -m bench.soak"""
+
+import json
+import os
+import re
+import resource
+import socket
+import subprocess
+import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import click
+
+from bench.load import PORT, churn, isolate
+from bench.process import CMTRACE, Tracer
+
+#: The maps that hold something for each socket or call.
+_PER_SOCKET = ("conns", "held", "setups", "calls", "evidence")
+_STEPS = 10
+_PAIRS_IN_PROCESS = 5_000
+
+
+def entries(tracer: Tracer) -> dict[str, int]:
+    def bpftool(*arguments: str) -> str:
+        return subprocess.check_output(["bpftool", "-j", "map", *arguments], text=True)
+
+    ours = set(map(int, re.findall(r"map_id:\s+(\d+)", tracer.descriptors())))
+    names = {each["name"]: each["id"] for each in json.loads(bpftool()) if each["id"] in ours}
+    return {name: bpftool("dump", "id", str(names[name])).count('"key"') for name in _PER_SOCKET}
+
+
+def hold_open(pairs: int, tracer: Tracer) -> None:
+    """Each child has an address of its own, as one address has too few ports."""
+    release, children = os.pipe(), []
+    for first in range(0, pairs, _PAIRS_IN_PROCESS):
+        ready = os.pipe()
+        if not (pid := os.fork()):
+            os.close(release[1])
+            resource.setrlimit(resource.RLIMIT_NOFILE, (2 * _PAIRS_IN_PROCESS + 100,) * 2)
+            address = (f"127.0.1.{len(children) + 1}", PORT)
+            with socket.create_server(address) as listener:
+                count = min(_PAIRS_IN_PROCESS, pairs - first)
+                ends = [
+                    (socket.create_connection(address), listener.accept()) for _ in range(count)
+                ]
+            os.write(ready[1], b"!")
+            os.read(release[0], 1)
+            while ends:
+                ends.pop()
+            os._exit(0)
+        os.close(ready[1])
+        os.read(ready[0], 1)
+        children.append(pid)
+    print(f"{pairs:,} open at once: {entries(tracer)['conns']:,} ends tracked, {usage(tracer)}")
+    os.close(release[1])
+    for pid in children:
+        os.waitpid(pid, 0)
+
+
+def usage(tracer: Tracer) -> str:
+    return f"{tracer.memory_mib('VmRSS'):.1f} MiB, kernel {tracer.kernel_memory_mib():.1f} MiB"
+
+
+def count_kinds(pipe: Path) -> Counter[bytes]:
+    with pipe.open("rb") as lines:
+        return Counter(line.split(b'"', 4)[3] for line in lines)
+
+
+@click.command()
+@click.option("--connections", default=5_000_000, show_default=True)
+@click.option("--open-at-once", default=100_000, show_default=True)
+def main(connections: int, open_at_once: int) -> None:
+    """Exit 1 if memory grows, an entry stays, or the events do not add up."""
+    isolate()
+    argv = [CMTRACE, "--netns", f"/proc/{os.getpid()}/ns/net", "--phases", "--format", "json"]
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        os.mkfifo(pipe := Path(folder, "events"))
+        counting = pool.submit(count_kinds, pipe)
+        tracer, memory = Tracer(argv, pipe), []
+        for step in range(1, _STEPS + 1):
+            churn(connections // _STEPS)
+            memory.append(tracer.memory_mib("VmRSS"))
+            print(f"{step * (connections // _STEPS):,} connections: {usage(tracer)}", flush=True)
+        hold_open(open_at_once, tracer)
+        left = entries(tracer)
+        tracer.stop()
+        kinds = counting.result()
+
+    made = connections // _STEPS * _STEPS + open_at_once
+    checks = {
+        f"memory is flat ({memory[-1] - memory[0]:+.1f} MiB)": memory[-1] - memory[0] < 2,
+        f"no entry is left ({left})": not any(left.values()),
+        f"the events add up ({dict(kinds)})": kinds[b"connect"] == kinds[b"accept"] == made
+        and kinds[b"close"] == 2 * made + kinds[b"listen"],
+    }
+    for claim, holds in checks.items():
+        print("yes" if holds else "NO ", claim)
+    raise SystemExit(not all(checks.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""The manual and the shipped files say what the code does."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from cmtrace.causes import CAUSES
+from cmtrace.events import FIELDS, TYPES
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_page_of_causes_is_up_to_date():
+    page = subprocess.check_output([sys.executable, ROOT / "scripts/causes_page.py"], text=True)
+    assert (ROOT / "docs/causes.md").read_text() == page
+
+
+def test_every_event_and_field_is_described():
+    pages = (ROOT / "docs/events.md").read_text() + (ROOT / "docs/rdma.md").read_text()
+    assert [name for name in (*TYPES, *FIELDS) if f"`{name}`" not in pages] == []
+
+
+def test_every_tcp_cause_has_a_live_test():
+    scenarios = "".join(path.read_text() for path in (ROOT / "tests/live").glob("test_*.py"))
+    tcp = [name for name, cause in CAUSES.items() if "tcp" in cause.protocols]
+    assert [name for name in tcp if not re.search(rf'[ "}}]{name}"', scenarios)] == []
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_alert_rules_fire_when_they_should():
+    subprocess.run(["promtool", "check", "rules", ROOT / "deploy/alerts.yml"], check=True)
+    subprocess.run(["promtool", "test", "rules", ROOT / "tests/unit/alerts_cases.yml"], check=True)
