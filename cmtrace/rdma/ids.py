@@ -156,7 +156,9 @@ class Ids:
             self._outcomes.fail(end, seen, verdict)
         else:
             step = seen.site.removesuffix("_locked")
-            self._outcomes.fail(end, seen, verdicts.of_error(step, seen.status))
+            # An iWARP driver may open its TCP connection within the call.
+            cause = "rejected" if seen.status == -errno.ECONNREFUSED else None
+            self._outcomes.fail(end, seen, verdicts.of_error(step, seen.status, cause))
 
     def _event(self, end: End, seen: Sighting, facts: Id) -> None:
         # A wildcard listener hears a second time of each request.
@@ -172,7 +174,6 @@ class Ids:
                 self._outcomes.connect(end, seen)
                 self._outcomes.accept(end, seen)
             case "DISCONNECTED" if not seen.status:
-                end.closed_by = end.closed_by or "remote"
                 self._outcomes.close(end, seen)
             case _ if verdict := self._judge(end, seen):
                 self._outcomes.fail(end, seen, verdict)
@@ -190,7 +191,6 @@ class Ids:
             case "DISCONNECTED" if seen.cm:
                 return verdicts.of_silence(end, "DREQ", end.retries, error)
             case "DISCONNECTED":
-                end.closed_by = end.closed_by or "remote"
                 return verdicts.of_error("the connection", seen.status)
             case "DEVICE_REMOVAL":
                 return verdicts.DEVICE_REMOVED

@@ -76,7 +76,9 @@ class Outcomes:
     def close(self, end: End, seen: Sighting, verdict: Verdict | None = None) -> None:
         if end.stage not in (Stage.OPEN, Stage.LISTENING):
             return
-        fields = {"closed_by": end.closed_by or "local", "duration_ns": _since(end.opened_ns, seen)}
+        # The event is the same whoever disconnected, and on iWARP no message tells.
+        closed_by = end.closed_by or (None if seen.event == "DISCONNECTED" else "local")
+        fields = {"closed_by": closed_by, "duration_ns": _since(end.opened_ns, seen)}
         self._finish(end, seen)
         self._emit(Close, end, seen, fields | (failure(verdict) if verdict else {}))
 
