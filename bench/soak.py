@@ -17,7 +17,7 @@ from bench.load import PORT, churn, isolate
 from bench.process import CMTRACE, Tracer
 
 #: The maps that hold something for each socket or call.
-_PER_SOCKET = ("conns", "held", "setups", "calls", "evidence")
+_PER_SOCKET = ("conns", "held", "setups", "calls", "awaited")
 _STEPS = 10
 _PAIRS_IN_PROCESS = 5_000
 
@@ -33,7 +33,8 @@ def entries(tracer: Tracer) -> dict[str, int]:
 
 def hold_open(pairs: int, tracer: Tracer) -> None:
     """Each child has an address of its own, as one address has too few ports."""
-    release, children = os.pipe(), []
+    release = os.pipe()
+    children: list[int] = []
     for first in range(0, pairs, _PAIRS_IN_PROCESS):
         ready = os.pipe()
         if not (pid := os.fork()):

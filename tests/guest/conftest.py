@@ -9,9 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.guest import kernels
-from tests.guest.boot import boot
+from tests.guest.boot import REPOSITORY, boot
 
 PATIENCE_S = 20 * 60
+#: Runs a command to which the folder $0 looks like this kernel's modules, where BCC seeks headers.
+_AS_OURS = """
+mkdir -p /lib/modules
+mount -t tmpfs none /lib/modules
+ln -s "$0" "/lib/modules/$(uname -r)"
+exec "$@"
+"""
 
 
 class Guest:
@@ -25,9 +32,10 @@ class Guest:
         kernels.unpack(self.kernel)
         cache = {"CACHE_DIRECTORY": str(self.folder / "bcc")}
         if self.kernel.with_headers:
-            headers = self.kernel.root / "lib/modules" / self.kernel.release / "build"
-            env = os.environ | cache | {"BCC_KERNEL_SOURCE": str(headers)}
-            subprocess.run([sys.executable, "-m", "tests.guest.precompile"], env=env, check=True)
+            modules = self.kernel.root / "lib/modules" / self.kernel.release
+            command = ["unshare", "--mount", "sh", "-ec", _AS_OURS, modules]
+            command += [sys.executable, "-m", "tests.guest.precompile"]
+            subprocess.run(command, env=os.environ | cache, cwd=REPOSITORY, check=True)
         command = ["env", f"CACHE_DIRECTORY={cache['CACHE_DIRECTORY']}", f"KEEP={self.folder}"]
         command += [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
         command += ["--hooks", "fentry,kprobe" + ",bcc" * self.kernel.with_headers]
@@ -48,6 +56,10 @@ class Guest:
 
 
 _guests = {}
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "guest" in item.fixturenames)
 
 
 def pytest_collection_finish(session):

@@ -1,4 +1,4 @@
-"""Fills the BCC engine's cache with the TCP probes, for the headers in BCC_KERNEL_SOURCE.
+"""Fills the BCC engine's cache with the TCP probes for a guest's headers.
 
 An emulated guest would take minutes over them. It still compiles the smaller RDMA probes itself.
 """
