@@ -9,16 +9,18 @@ from pathlib import Path
 import msgspec
 
 from cmtrace.errors import BadValue, CmtraceError
-from cmtrace.events import AnyEvent, Event, parse_second
+from cmtrace.events import AnyEvent, Event, format_time, parse_second
 from cmtrace.recording.header import FORMAT_VERSION, Header
 from cmtrace.recording.lines import BLOCK, Broken, TooLong, plain_text, whole_lines
 from cmtrace.text import plural, printable
+from cmtrace.values import instant_ns
 
 _EVENTS: msgspec.json.Decoder[Event] = msgspec.json.Decoder(AnyEvent)
 _TIMES = re.compile(r"(?:[0-9T:-]{19}\.[0-9]{9}Z\n)*")
+_TIME_WITH_OFFSET = re.compile(r"[0-9-]{10}[T ][0-9:.]+(Z|[+-][0-9:]+)")
 _OUR_STARTS = (b'{"format":"cmtrace"', b'{"event":"')
 _NAMED_LINES = 10
-_DAMAGE = (msgspec.DecodeError, ValueError, RecursionError)
+_DAMAGE = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
 
 
 class _Version(msgspec.Struct):
@@ -32,7 +34,11 @@ def _decode(lines: bytes) -> list[Event]:
     events = _EVENTS.decode_lines(lines)
     times = [event.time for event in events]
     if times and not _TIMES.fullmatch("\n".join(times) + "\n"):
-        raise ValueError("its time is not RFC 3339 in UTC, to the nanosecond")
+        for event in events:  # another tool has rewritten them
+            if not _TIME_WITH_OFFSET.fullmatch(event.time):
+                raise ValueError("its time is not RFC 3339, with an offset or Z")
+            event.time = format_time(instant_ns(event.time))
+        return events
     for second in {time[:19] for time in times}:
         parse_second(second)
     return events

@@ -59,6 +59,7 @@ def test_so_does_a_cut_in_gzip(tmp_path):
         lambda data: b"\n" + data.replace(b"\n", b"\n \n\n"),
         lambda data: data.replace(b"}\n", b',"new":{"field":[1]}}\n'),
         lambda data: data.rstrip(),
+        lambda data: data.replace(b"T14", b" 15").replace(b".000000000Z", b"+01:00"),
         lambda data: gzip.compress(codecs.BOM_UTF8 + data),
     ],
 )
