@@ -32,10 +32,11 @@ def test_each_step_of_a_connection(trace, new_id, keep, port):
     assert steps("client", "message", "message") == "REQ REP RTU DREQ DREP"
     assert steps("client", "message", "direction") == "sent received sent sent received"
     assert steps("server", "message", "direction") == "received sent received received sent"
-    assert steps("client", "state", "new_state") == (
+    # TIMEWAIT runs out by itself.
+    assert steps("client", "state", "new_state").removesuffix(" IDLE") == (
         "REQ_SENT REP_RCVD MRA_REP_SENT ESTABLISHED DREQ_SENT TIMEWAIT"
     )
-    assert steps("server", "state", "new_state") == (
+    assert steps("server", "state", "new_state").removesuffix(" IDLE") == (
         "LISTEN REQ_RCVD MRA_REQ_SENT REP_SENT ESTABLISHED DREQ_RCVD TIMEWAIT"
     )
     calls = {pick(event, "function", "status") for event in trace.matching(event="call", port=port)}
