@@ -21,6 +21,7 @@ struct conn {
 	bool placed;    /* both ports are known, and the first state change has been reported */
 	bool holding;   /* it may have an entry in `held` */
 	bool reset_received;
+	bool had_owner;
 };
 
 struct held_record {

@@ -136,14 +136,18 @@ INLINE bool claim_accept(struct conn *conn)
 
 /* Without call hooks the end of the handshake stands for the accept. With them, one that they
  * missed shows at the close, by the socket having had an owner. */
-INLINE bool accept_implied(const struct conn *conn, struct sock *sk, int new, bool opening)
+INLINE bool accept_implied(struct conn *conn, struct sock *sk, int new, bool opening)
 {
 	if (conn->role != ROLE_SERVER)
 		return false;
 	if (!SETTINGS.call_hooks)
 		return opening && new != TCP_CLOSE;
-	return new == TCP_CLOSE && !conn->accepts && conn->began_ns &&
-	       (READ(sk->sk_socket) || has_flag(sk, SOCK_DEAD));
+	if (conn->accepts || !conn->began_ns)
+		return false;
+	/* MPTCP clears a subflow's sk_socket without marking it dead. */
+	if (READ(sk->sk_socket) || has_flag(sk, SOCK_DEAD))
+		conn->had_owner = true;
+	return new == TCP_CLOSE && conn->had_owner;
 }
 
 INLINE void advance(struct record *record, struct conn *conn, struct sock *sk, int old, int new,
@@ -193,8 +197,9 @@ INLINE void handle_state_change(struct sock *sk, int old, int new)
 	struct conn *conn = find_conn(sk);
 	bool listen_failed = old == TCP_LISTEN && !has_flag(sk, KERNEL_ENUM(sock_flags, SOCK_RCU_FREE));
 
-	/* A failed listen waits for its errno, if a hook will see one. */
-	if (conn && !(listen_failed && SETTINGS.call_hooks))
+	/* A failed listen waits for its errno, if a hook will see one. A connect waits for its caller
+	 * to wake, even if the peer's FIN comes first. */
+	if (conn && !(listen_failed && SETTINGS.call_hooks) && new != TCP_CLOSE_WAIT)
 		release(conn, sk, 0, 0);
 
 	if (new == TCP_SYN_SENT) {

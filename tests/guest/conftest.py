@@ -46,9 +46,9 @@ class Guest:
             "start_new_session": True,
         }
         self._process = boot(self.kernel, command, self.folder, **options)
-        with self.log.open("wb", buffering=0) as log:
+        with self._process, self.log.open("wb", buffering=0) as log:
             log.writelines(self._process.stdout)
-        return self._process.wait()
+        return self._process.returncode
 
     def stop(self):
         if self._process and self._process.poll() is None:
