@@ -72,8 +72,12 @@ def clock_warning(ladder: Ladder) -> str | None:
     return f"the clocks disagree: {server} is at least {duration(abs(error_ns))} {way} {client}"
 
 
+def _known_parts(event: Event) -> int:
+    return sum(map(bool, (event.laddr, event.lport, event.raddr, event.rport)))
+
+
 def title(ladder: Ladder) -> str:
-    role, event = max(ladder.events(), key=lambda p: (bool(p[1].lport), bool(p[1].rport)))
+    role, event = max(ladder.events(), key=lambda pair: _known_parts(pair[1]))
     ends = [endpoint(event.laddr, event.lport), endpoint(event.raddr, event.rport)]
     return f"{event.proto} " + " -> ".join(ends if role == "client" else ends[::-1])
 

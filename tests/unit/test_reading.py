@@ -2,14 +2,18 @@ import codecs
 import gzip
 import json
 import os
+import re
+import select
+import subprocess
+import time
 import warnings
 
 import pytest
 
 import cmtrace
 from cmtrace.encoding import event_lines
+from tests.program import CMTRACE, rows
 from tests.program import cmtrace as run
-from tests.program import rows
 from tests.unit.samples import event, recording
 
 EVENTS = [event(at=second, conn=second + 1) for second in range(3)]
@@ -154,3 +158,16 @@ def test_reading_loads_nothing_of_the_kernel(whole):
     env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     imported = run("summary", "-r", whole, env=env).stderr
     assert "cmtrace.views" in imported and "cmtrace.kernel" not in imported
+
+
+def test_a_long_read_shows_progress_on_a_terminal():
+    ours, theirs = os.openpty()
+    argv = [CMTRACE, "summary", "-r", "-"]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stderr=theirs) as reader:
+        deadline = time.monotonic() + 60
+        while not select.select([ours], [], [], 0.05)[0] and time.monotonic() < deadline:
+            reader.stdin.write(event_lines(EVENTS))
+            reader.stdin.flush()
+    os.close(theirs)
+    assert re.match(rb"\rreading: \d+ events", os.read(ours, 1000))
+    os.close(ours)
