@@ -6,6 +6,7 @@ from cmtrace.memo import Memo
 
 _NOT_PLAIN_ASCII = re.compile(r"[^ -~]")
 _TENTHS_OF_US: Memo[int, str] = Memo(lambda tenths: f"{tenths / 10:.1f} us")
+_HUNDREDTHS_OF_MS: Memo[int, str] = Memo(lambda hundredths: f"{hundredths / 100:.2f} ms")
 
 
 def printable(text: str) -> str:
@@ -24,7 +25,7 @@ def duration(ns: int) -> str:
     if ns < 100_000:
         return _TENTHS_OF_US[(ns + 50) // 100]
     if ns < 10_000_000:
-        return f"{ns / 1e6:.2f} ms"
+        return _HUNDREDTHS_OF_MS[(ns + 5_000) // 10_000]
     if ns < 1_000_000_000:
         return f"{ns / 1e6:.1f} ms"
     if ns < 120_000_000_000:

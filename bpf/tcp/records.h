@@ -66,10 +66,10 @@ struct verdict {
 };
 
 struct identity {
-	struct owner owner;
-	struct place place;
+	struct owner owner; /* next to the verdict, so that Python looks both up at once */
 	struct verdict verdict;
 	u16 port; /* the service's */
+	struct place place;
 };
 
 /* What befell a handshake, and where. The address is the packet's there, so after any DNAT. */

@@ -42,6 +42,7 @@ class Decoder:
         self._drops, self._phases = drops, phases
         self._record = types.struct("record")
         self._verdict = types.struct("verdict")
+        self._owner_bytes = ctypes.sizeof(types.struct("owner"))
         self._facts = locate(self._record, "facts")[1]
         self.record_bytes = ctypes.sizeof(self._record) if phases else self._record.phases_ns.offset
         self._own_fields = OwnFields(self._facts)
@@ -56,16 +57,12 @@ class Decoder:
         start_ns = end_ns = 0
         events = []
         for record in self._layouts[stride].iter_unpack(records):
-            time_ns, conn, elapsed_ns, owner, place, lport, rport, verdict, port, facts = record
+            time_ns, conn, elapsed_ns, pattern, port, place, lport, rport, facts = record
             if not start_ns <= time_ns < end_ns:
-                seconds = (time_ns + offset_ns) // NS_PER_S
-                second, start_ns = format_second(seconds), seconds * NS_PER_S - offset_ns
-                end_ns, before_ns = start_ns + NS_PER_S, start_ns - NS_PER_S
-
-            copy, fill, unfinished = patterns[owner + verdict]
+                prefix, second_ns, start_ns, end_ns = _stretch_of_time(time_ns, offset_ns)
+            copy, fill, unfinished = patterns[pattern]
             event = copy()
-            # format_time, but quicker: a 1 in front keeps the nanoseconds' leading zeroes.
-            event.time = f"{second}.{str(time_ns - before_ns)[1:]}Z"
+            event.time = f"{prefix}{time_ns - second_ns}Z"
             event.conn = conn or None
             event.netns, event.laddr, event.raddr = places[place]
             event.lport = lport or None
@@ -73,7 +70,7 @@ class Decoder:
             event.port = port or None
             fill(event, elapsed_ns or None, facts)
             if unfinished and explain:
-                self.complete(event, unfinished, time_ns, owner, facts)
+                self.complete(event, unfinished, time_ns, pattern[: self._owner_bytes], facts)
             events.append(event)
         return events
 
@@ -108,8 +105,8 @@ class Decoder:
         return details.Case(event, verdict, facts, time_ns, self._listeners.on_port(*port), binder)
 
     def _layout(self, stride: int) -> struct.Struct:
-        members = ["time_ns", "conn", "elapsed_ns", "id.owner", "id.place.laddr:id.place.netns"]
-        members += ["id.place.lport", "id.place.rport", "id.verdict", "id.port"]
+        members = ["time_ns", "conn", "elapsed_ns", "id.owner:id.verdict", "id.port"]
+        members += ["id.place.laddr:id.place.netns", "id.place.lport", "id.place.rport"]
         facts = "facts:phases_ns" if self._phases else "facts"
         return unpacker(self._record, *members, facts, size=stride)
 
@@ -128,7 +125,7 @@ class Decoder:
         )
 
     def _pattern(self, owner_and_verdict: bytes) -> Pattern:
-        split = -ctypes.sizeof(self._verdict)
+        split = self._owner_bytes
         verdict = self.verdicts[owner_and_verdict[split:]]
         fixed, fill = self._own_fields.of(verdict)
         event = make(
@@ -145,6 +142,15 @@ class Decoder:
         has_more |= self._phases and verdict.kind == "connect"
         copy = event.__copy__  # type: ignore[attr-defined]
         return Pattern(copy, fill, verdict if has_more else None)
+
+
+def _stretch_of_time(time_ns: int, offset_ns: int) -> tuple[str, int, int, int]:
+    """Makes format_time quicker: while the nanoseconds keep their number of digits, all the text
+    before those is the same. Gives that text, the second's start, and the stretch's two ends."""
+    seconds, ns = divmod(time_ns + offset_ns, NS_PER_S)
+    digits, second_ns = len(str(ns)), time_ns - ns
+    prefix = f"{format_second(seconds)}.{'0' * (9 - digits)}"
+    return prefix, second_ns, second_ns + 10 ** (digits - 1), second_ns + 10**digits
 
 
 def _name_place(raw: bytes) -> tuple[int | None, str | None, str | None]:

@@ -1,7 +1,6 @@
 """`trace`: one line for each event, as text, JSON or CSV."""
 
 import textwrap
-from operator import attrgetter
 from typing import Any
 
 from cmtrace.batch import Batch, View
@@ -14,8 +13,8 @@ from cmtrace.views import words
 from cmtrace.views.times import Times, local_date, today
 
 WIDTH = 120
-_ARROWS = {"client": "->", "server": "<-"}
-_SUBJECT = attrgetter("host", "pid", "comm", "event", "role", "laddr", "lport", "raddr", "rport")
+_END = len("255.255.255.255:65535")
+_ARROWS: dict[str | None, str] = {"client": "->", "server": "<-"}
 _CSV_FIELDS = tuple(field for field in FIELDS if field != "ancestors")
 
 
@@ -38,34 +37,45 @@ class CsvStream(View):
 
 
 class TextStream(View):
-    """The hot path: neighbouring events often share their millisecond and their connection."""
+    """The hot path: neighbouring events often share their millisecond, and all but their ports."""
 
     def __init__(
         self, output: Output, times: Times, phases: bool = False, hosts: bool = False
     ) -> None:
         self._output, self._times, self._phases, self._hosts = output, times, phases, hosts
         self._date = today()
-        self._subjects = Memo(self._subject, limit=1024)
-        self._owners = Memo(self._owner)
-        owner = self._owner(("HOST", "PID", "COMM", "EVENT"))
-        heading = f"{'TIME':{times.width}}  {owner} {'LOCAL':21}    {'REMOTE':21} RESULT"
+        self._templates = Memo(self._template)
+        owner = self._owner("HOST", "PID", "COMM", "EVENT")
+        heading = f"{'TIME':{times.width}}  {owner} {'LOCAL':{_END}}    {'REMOTE':{_END}} RESULT"
         self._indent = " " * heading.index("EVENT")
         output.print(output.paint(heading, "bold"))
 
     def add(self, batch: Batch) -> None:
         lines: list[str] = []
-        subjects, successes, phases = self._subjects, words.SUCCESSES, self._phases
+        templates, successes, phases = self._templates, words.SUCCESSES, self._phases
         same_stamp_from = same_stamp_until = ""
-        for event, subject in zip(batch.events, map(_SUBJECT, batch.events), strict=True):
+        for event in batch.events:
             if not same_stamp_from <= event.time < same_stamp_until:
                 stamp = self._stamp(event.time, lines)
                 if self._times.style == "clock":
                     same_stamp_from, same_stamp_until = event.time[:23], f"{event.time[:23]}~"
-            plain = event.ok and event.count == 1 and not event.cause
-            result = successes[type(event)](event) if plain else ""
-            if not (result and result.isprintable()):
+            kind = type(event)
+            result = successes[kind](event) if event.ok and not event.cause else ""
+            if not (result and event.count == 1 and result.isprintable()):
                 result = self._marked_result(event)
-            lines.append(f"{stamp}  {subjects[subject]} {result}")
+            if (lport := event.lport) and (rport := event.rport):
+                shape = (
+                    kind,
+                    event.host,
+                    event.pid,
+                    event.comm,
+                    event.role,
+                    event.laddr,
+                    event.raddr,
+                )
+                lines.append(templates[shape] % (stamp, lport, rport, result))
+            else:
+                lines.append(f"{stamp}  {self._subject(event)} {result}")
             if event.detail or event.proto != "tcp" or phases:
                 lines += self._notes(event)
         if lines:
@@ -77,19 +87,27 @@ class TextStream(View):
             lines.append(self._output.paint(f"--- {date}", "dim"))
         return self._times.text(time)
 
-    def _owner(self, fields: tuple[Any, ...]) -> str:
-        host, pid, comm, kind = fields
+    def _owner(self, host: str | None, pid: object, comm: str | None, kind: str) -> str:
         where = f"{printable(host or '-'):12} " if self._hosts else ""
         return f"{where}{pid or '-':<7} {printable(comm or '-'):10} {kind:7}"
 
-    def _subject(self, fields: tuple[Any, ...]) -> str:
-        owner = self._owners[fields[:4]]
-        kind, role, laddr, lport, raddr, rport = fields[3:]
-        if kind == "lost":
+    def _subject(self, event: Event) -> str:
+        owner = self._owner(event.host, event.pid, event.comm, event.event)
+        if type(event) is Lost:
             return owner
-        local, remote = endpoint(laddr, lport), endpoint(raddr, rport)
-        arrow = "  " if remote == "-" else _ARROWS.get(role, "--")
-        return printable(f"{owner} {local.ljust(21)} {arrow} {remote.ljust(21)}")
+        local, remote = endpoint(event.laddr, event.lport), endpoint(event.raddr, event.rport)
+        arrow = "  " if remote == "-" else _ARROWS.get(event.role, "--")
+        return printable(f"{owner} {local:{_END}} {arrow} {remote:{_END}}")
+
+    def _template(self, shape: tuple[Any, ...]) -> str:
+        """A line with gaps for the time, the two ports and the result."""
+        kind, host, pid, comm, role, *addresses = shape
+        owner = self._owner(host, pid, comm, kind.event).replace("%", "%%")
+        local, remote = (
+            f"{text.replace('%', '%%')}%-{max(_END - len(text), 1)}d"
+            for text in (printable(endpoint(address, 1)[:-1]) for address in addresses)
+        )
+        return f"%s  {owner} {local} {_ARROWS.get(role, '--')} {remote} %s"
 
     def _marked_result(self, event: Event) -> str:
         result = printable(words.result(event))

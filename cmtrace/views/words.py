@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cmtrace.events import TYPES, Accept, Call, Close, Connect, Event, Listen, Message, State
+from cmtrace.memo import Memo
 from cmtrace.text import duration, plural
 
 PHASE_ORDER = ["socket", "bind", "resolve_addr", "resolve_route", "app", "route", "handshake"]
@@ -23,6 +24,9 @@ def amount(size: int) -> str:
         if value < 999.5:
             break
     return f"{value:.1f}{unit}" if value < 9.95 else f"{value:.0f}{unit}"
+
+
+_AMOUNTS = Memo(amount)
 
 
 def failure(event: Event) -> str:
@@ -46,12 +50,11 @@ def _accept(event: Accept) -> str:
 
 
 def _close(event: Close) -> str:
-    words = event.closed_by or "closed"
-    if event.duration_ns is not None:
-        words = f"{words} {duration(event.duration_ns)}"
-    if event.bytes_sent is None or event.bytes_received is None:
-        return words
-    return f"{words} tx {amount(event.bytes_sent)} rx {amount(event.bytes_received)}"
+    lasted = "" if event.duration_ns is None else " " + duration(event.duration_ns)
+    sent, received = event.bytes_sent, event.bytes_received
+    if sent is None or received is None:
+        return f"{event.closed_by or 'closed'}{lasted}"
+    return f"{event.closed_by}{lasted} tx {_AMOUNTS[sent]} rx {_AMOUNTS[received]}"
 
 
 def _state(event: State) -> str:
