@@ -150,8 +150,8 @@ def report(results: dict[str, Figures], click_s: float) -> None:
 
 
 @click.command()
-@click.option("--connections", default=100_000, show_default=True)
-@click.option("--rounds", default=7, show_default=True, type=click.IntRange(2))
+@click.option("--connections", default=50_000, show_default=True)
+@click.option("--rounds", default=15, show_default=True, type=click.IntRange(2))
 def main(connections: int, rounds: int) -> None:
     """Run each tracer in turn, round after round, and print medians with their quartiles."""
     isolate()

@@ -33,7 +33,7 @@ struct place {
 	u16 rport;
 };
 
-/* Matching by prefix serves networks, port ranges and exact values alike. */
+/* Matching by prefix serves networks and exact values alike. */
 struct filter_key {
 	u32 prefix_bits;
 	u16 filter;
@@ -41,6 +41,13 @@ struct filter_key {
 	u32 value[4];
 };
 DEFINE_MAP(filter_values, LPM_TRIE, 1 << 16, struct filter_key, u8);
+
+/* For each port, a bit for each port filter that lists it. This is far quicker than the trie. */
+struct port_table {
+	u8 filters[1 << 16];
+};
+DEFINE_MAP(port_filters, ARRAY, 1, u32, struct port_table);
+#define PORT_FILTERS (1 << FILTER_PORT | 1 << FILTER_LPORT | 1 << FILTER_RPORT | 1 << FILTER_EXCLUDE_PORT)
 
 INLINE struct address unknown_address(void)
 {
@@ -96,22 +103,23 @@ INLINE bool netns_wanted(u32 netns)
 	return !filtering(FILTER_NETNS) || number_listed(FILTER_NETNS, netns);
 }
 
-INLINE bool either_port_listed(enum filter filter, const struct place *place)
+INLINE bool ports_wanted(u16 lport, u16 rport)
 {
-	return number_listed(filter, place->lport) || number_listed(filter, place->rport);
+	u32 in_use = SETTINGS.filters & PORT_FILTERS;
+	struct port_table *table = in_use ? map_single(port_filters) : NULL;
+
+	if (!table)
+		return true;
+
+	u32 local = table->filters[lport] << FILTER_PORT & ~(1 << FILTER_RPORT);
+	u32 remote = table->filters[rport] << FILTER_PORT & ~(1 << FILTER_LPORT);
+
+	return (local | remote) == (in_use & ~(1 << FILTER_EXCLUDE_PORT));
 }
 
 INLINE bool place_wanted(const struct place *place)
 {
-	if (!netns_wanted(place->netns))
-		return false;
-	if (filtering(FILTER_PORT) && !either_port_listed(FILTER_PORT, place))
-		return false;
-	if (filtering(FILTER_EXCLUDE_PORT) && either_port_listed(FILTER_EXCLUDE_PORT, place))
-		return false;
-	if (filtering(FILTER_LPORT) && !number_listed(FILTER_LPORT, place->lport))
-		return false;
-	if (filtering(FILTER_RPORT) && !number_listed(FILTER_RPORT, place->rport))
+	if (!ports_wanted(place->lport, place->rport) || !netns_wanted(place->netns))
 		return false;
 	if (filtering(FILTER_LADDR) && !address_listed(FILTER_LADDR, &place->laddr))
 		return false;

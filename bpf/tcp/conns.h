@@ -71,6 +71,9 @@ OUT_OF_LINE struct conn *adopt(struct sock *sk, int state)
 {
 	struct place place;
 
+	/* Each change of each hidden connection comes here, so the cheapest test goes first. */
+	if (state != TCP_LISTEN && !ports_wanted(local_port(sk), remote_port(sk)))
+		return NULL;
 	read_place(&place, sk);
 	if (state != TCP_LISTEN && !place_wanted(&place))
 		return NULL;

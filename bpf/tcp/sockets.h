@@ -33,6 +33,17 @@ INLINE bool is_v6_only(struct sock *sk)
 	return READ(state[1]) >> 5 & 1;
 }
 
+/* skc_num is zeroed before the change to CLOSE; inet_sport is not. */
+INLINE u16 local_port(struct sock *sk)
+{
+	return __builtin_bswap16(READ(((struct inet_sock *)sk)->inet_sport));
+}
+
+INLINE u16 remote_port(struct sock *sk)
+{
+	return __builtin_bswap16(READ(sk->__sk_common.skc_dport));
+}
+
 /* Also for a request or a TIME_WAIT socket. */
 INLINE void read_common_place(struct place *place, struct sock *sk)
 {
@@ -45,7 +56,7 @@ INLINE void read_common_place(struct place *place, struct sock *sk)
 		place->raddr = ipv4_address(READ(sk->__sk_common.skc_daddr));
 	}
 	place->netns = netns_of(sk);
-	place->rport = __builtin_bswap16(READ(sk->__sk_common.skc_dport));
+	place->rport = remote_port(sk);
 	if (!place->rport)
 		place->raddr = unknown_address();
 }
@@ -53,8 +64,7 @@ INLINE void read_common_place(struct place *place, struct sock *sk)
 INLINE void read_place(struct place *place, struct sock *sk)
 {
 	read_common_place(place, sk);
-	/* skc_num is zeroed before the change to CLOSE; inet_sport is not. */
-	place->lport = __builtin_bswap16(READ(((struct inet_sock *)sk)->inet_sport));
+	place->lport = local_port(sk);
 }
 
 /* 0 for a socket that no one has accepted, or that its owner has closed. */

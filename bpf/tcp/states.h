@@ -185,16 +185,13 @@ INLINE void handle_state_change(struct sock *sk, int old, int new)
 	/* MPTCP's own socket changes state too; its subflows are the connections. */
 	if (old == new || READ(sk->sk_protocol) != IPPROTO_TCP)
 		return;
-
-	u64 now = bpf_ktime_get_ns();
-	struct record record;
-
 	if (old == TCP_LISTEN && new == TCP_SYN_RECV) {
-		begin_child(sk, now);
+		begin_child(sk, bpf_ktime_get_ns());
 		return;
 	}
 
 	struct conn *conn = find_conn(sk);
+	struct record record;
 	bool listen_failed = old == TCP_LISTEN && !has_flag(sk, KERNEL_ENUM(sock_flags, SOCK_RCU_FREE));
 
 	/* A failed listen waits for its errno, if a hook will see one. A connect waits for its caller
@@ -202,15 +199,16 @@ INLINE void handle_state_change(struct sock *sk, int old, int new)
 	if (conn && !(listen_failed && SETTINGS.call_hooks) && new != TCP_CLOSE_WAIT)
 		release(conn, sk, 0, 0);
 
+	/* Reading the clock is dear, so a hidden connection never comes to it. */
 	if (new == TCP_SYN_SENT) {
-		begin_connect(sk, now);
+		begin_connect(sk, bpf_ktime_get_ns());
 	} else if (new == TCP_LISTEN) {
-		begin_listen(&record, sk, now);
+		begin_listen(&record, sk, bpf_ktime_get_ns());
 	} else if (conn || (conn = adopt(sk, old))) {
 		if (old == TCP_LISTEN)
-			end_listen(&record, conn, sk, now);
+			end_listen(&record, conn, sk, bpf_ktime_get_ns());
 		else
-			advance(&record, conn, sk, old, new, now);
+			advance(&record, conn, sk, old, new, bpf_ktime_get_ns());
 	}
 }
 

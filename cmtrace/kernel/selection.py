@@ -1,7 +1,8 @@
 """Writes the filters into the maps that bpf/filters.h and bpf/owners.h read."""
 
+import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from cmtrace import containers
@@ -14,15 +15,6 @@ from cmtrace.kernel.names import IPV4_MAPPED
 
 _PORT_FILTERS = ("port", "lport", "rport", "exclude_port")
 _ADDRESS_FILTERS = ("addr", "laddr", "raddr")
-
-
-def aligned_blocks(numbers: range) -> Iterator[tuple[int, int]]:
-    """Covers a range with blocks that a prefix matches: each one's start, and its free bits."""
-    start = numbers.start
-    while start < numbers.stop:
-        bits = min((start & -start).bit_length(), (numbers.stop - start).bit_length()) - 1
-        yield start, bits
-        start += 1 << bits
 
 
 def _process_of(pid: int) -> int:
@@ -122,10 +114,12 @@ class Selection:
         for name in ("uid", "netns"):
             for number in getattr(filters, name):
                 self._list(name, number.to_bytes(4, "big"))
+        table = bytearray(1 << 16)
         for name in _PORT_FILTERS:
-            for ports in getattr(filters, name):
-                for start, free_bits in aligned_blocks(ports):
-                    self._list(name, start.to_bytes(4, "big"), free_bits)
+            bit = 1 << self._numbers[name] - self._numbers["port"]
+            for port in itertools.chain(*getattr(filters, name)):
+                table[port] |= bit
+        self._maps["port_filters"].store(0, bytes(table))
         for name in _ADDRESS_FILTERS:
             for network in getattr(filters, name):
                 value = (IPV4_MAPPED + network.network_address.packed)[-16:]

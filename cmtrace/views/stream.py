@@ -37,7 +37,7 @@ class CsvStream(View):
 
 
 class TextStream(View):
-    """The hot path: neighbouring events often share their millisecond, and all but their ports."""
+    """The hot path: neighbouring events often share their millisecond, and most of their subject."""
 
     def __init__(
         self, output: Output, times: Times, phases: bool = False, hosts: bool = False
@@ -54,6 +54,7 @@ class TextStream(View):
         lines: list[str] = []
         templates, successes, phases = self._templates, words.SUCCESSES, self._phases
         same_stamp_from = same_stamp_until = ""
+        last_who = last_ports = None
         for event in batch.events:
             if not same_stamp_from <= event.time < same_stamp_until:
                 stamp = self._stamp(event.time, lines)
@@ -63,19 +64,12 @@ class TextStream(View):
             result = successes[kind](event) if event.ok and not event.cause else ""
             if not (result and event.count == 1 and result.isprintable()):
                 result = self._marked_result(event)
-            if (lport := event.lport) and (rport := event.rport):
-                shape = (
-                    kind,
-                    event.host,
-                    event.pid,
-                    event.comm,
-                    event.role,
-                    event.laddr,
-                    event.raddr,
-                )
-                lines.append(templates[shape] % (stamp, lport, rport, result))
-            else:
-                lines.append(f"{stamp}  {self._subject(event)} {result}")
+            who = kind, event.host, event.pid, event.comm, event.role, event.laddr, event.raddr
+            ports = event.lport, event.rport
+            if ports != last_ports or who != last_who:
+                subject = templates[who] % ports if all(ports) else self._subject(event)
+                last_who, last_ports = who, ports
+            lines.append(f"{stamp}  {subject} {result}")
             if event.detail or event.proto != "tcp" or phases:
                 lines += self._notes(event)
         if lines:
@@ -99,15 +93,15 @@ class TextStream(View):
         arrow = "  " if remote == "-" else _ARROWS.get(event.role, "--")
         return printable(f"{owner} {local:{_END}} {arrow} {remote:{_END}}")
 
-    def _template(self, shape: tuple[Any, ...]) -> str:
-        """A line with gaps for the time, the two ports and the result."""
-        kind, host, pid, comm, role, *addresses = shape
+    def _template(self, who: tuple[Any, ...]) -> str:
+        """A subject with gaps for the two ports."""
+        kind, host, pid, comm, role, *addresses = who
         owner = self._owner(host, pid, comm, kind.event).replace("%", "%%")
         local, remote = (
             f"{text.replace('%', '%%')}%-{max(_END - len(text), 1)}d"
             for text in (printable(endpoint(address, 1)[:-1]) for address in addresses)
         )
-        return f"%s  {owner} {local} {_ARROWS.get(role, '--')} {remote} %s"
+        return f"{owner} {local} {_ARROWS.get(role, '--')} {remote}"
 
     def _marked_result(self, event: Event) -> str:
         result = printable(words.result(event))
