@@ -33,6 +33,7 @@ struct settings {
 	u32 drop_netfilter;
 	u32 drop_neighbor;
 	u32 drop_other_host;
+	u32 drop_purge;
 };
 DEFINE_SETTINGS;
 

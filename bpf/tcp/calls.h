@@ -106,7 +106,7 @@ INLINE void on_socket_return(int fd)
 	struct call call;
 	struct sock *sk = leave_call(IN_SYSCALL, &call) && fd >= 0 ? tcp_sock_of_fd(fd) : NULL;
 
-	if (sk && netns_wanted(netns_of(sk)))
+	if (sk && in_wanted_netns(sk))
 		begin_setup(sk, call.entered_ns);
 }
 
@@ -195,7 +195,7 @@ INLINE void on_connect_return(enum depth depth, int result)
 
 	if (setup)
 		setup->caller_waits = false;
-	if (finish_call(&call, sk, result) || !is_failure(result) || !netns_wanted(netns_of(sk)))
+	if (finish_call(&call, sk, result) || !is_failure(result) || !in_wanted_netns(sk))
 		return;
 
 	/* An attempt that a full map could not follow has sent a SYN, or a socket is in use. */

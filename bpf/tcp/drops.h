@@ -91,8 +91,9 @@ INLINE void on_drop(struct sk_buff *skb, u32 reason)
 	struct packet packet;
 	struct record record;
 
-	/* A bridge floods copies to hosts that the packet is not for. */
-	if (reason == SETTINGS.drop_other_host || !read_packet(&packet, skb))
+	/* A bridge floods copies to hosts that the packet is not for, and a close purges its queues. */
+	if (reason == SETTINGS.drop_other_host || reason == SETTINGS.drop_purge ||
+	    !read_packet(&packet, skb))
 		return;
 
 	enum segment segment = segment_of(&packet);

@@ -66,7 +66,7 @@ struct verdict {
 };
 
 struct identity {
-	struct owner owner; /* next to the verdict, so that Python looks both up at once */
+	struct owner owner; /* Python looks these three up at once */
 	struct verdict verdict;
 	u16 port; /* the service's */
 	struct place place;

@@ -15,6 +15,11 @@ INLINE u32 netns_of(struct sock *sk)
 	return READ(net->ns.inum);
 }
 
+INLINE bool in_wanted_netns(struct sock *sk)
+{
+	return !filtering(FILTER_NETNS) || netns_wanted(netns_of(sk));
+}
+
 INLINE u8 state_of(struct sock *sk)
 {
 	return READ(sk->__sk_common.skc_state);

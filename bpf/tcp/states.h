@@ -24,7 +24,7 @@ INLINE void own_by_caller(struct conn *conn, struct sock *sk)
 
 INLINE void begin_connect(struct sock *sk, u64 now)
 {
-	struct conn *conn = netns_wanted(netns_of(sk)) ? new_conn(sk, ROLE_CLIENT, now) : NULL;
+	struct conn *conn = in_wanted_netns(sk) ? new_conn(sk, ROLE_CLIENT, now) : NULL;
 
 	if (conn)
 		own_by_caller(conn, sk);
@@ -60,7 +60,7 @@ INLINE void begin_child(struct sock *sk, u64 now)
 
 	if (parent)
 		release(parent, listener, 0, 0);
-	if (!netns_wanted(parent ? parent->place.netns : netns_of(sk)))
+	if (!in_wanted_netns(listener ?: sk))
 		return;
 
 	struct conn *conn = new_conn(sk, ROLE_SERVER, now);
@@ -107,6 +107,8 @@ INLINE void report_connect(struct record *record, struct conn *conn, struct sock
 	struct setup *setup = find_setup(sk);
 	bool wait_for_return = setup && setup->caller_waits;
 
+	if (!kind_wanted(KIND_CONNECT) && !failed && !retries)
+		return; /* it has no evidence to free */
 	start_record(record, conn, KIND_CONNECT, now);
 	record->elapsed_ns = since(conn->began_ns, now);
 	if (retries)
@@ -169,7 +171,7 @@ INLINE void advance(struct record *record, struct conn *conn, struct sock *sk, i
 		conn->opened = true;
 		conn->opened_ns = now;
 	}
-	if (conn->opened && accept_implied(conn, sk, new, opening) && claim_accept(conn)) {
+	if (conn->opened && kind_wanted(KIND_ACCEPT) && accept_implied(conn, sk, new, opening) && claim_accept(conn)) {
 		start_record(record, conn, KIND_ACCEPT, conn->opened_ns);
 		emit(record);
 	}

@@ -37,12 +37,11 @@ class Status:
 
     def note(self, batch: Batch) -> None:
         events = batch.events + batch.other
-        self._events += sum([event.count for event in events])
-        for event in [event for event in events if not event.ok]:
-            if type(event) is Lost:
-                self._events -= event.count
-            else:
-                self._failed += event.count
+        self._events += len(events)
+        for event in [event for event in events if not event.ok or event.count != 1]:
+            count = 0 if type(event) is Lost else event.count
+            self._events += count - 1
+            self._failed += 0 if event.ok else count
         if time.monotonic() >= self._check_at:
             self._check_at = time.monotonic() + (_HEALTH_S if self._warn() else 1)
 

@@ -20,7 +20,7 @@ _OWN_PHASES = PHASES[: PHASES.index("setup")]
 
 
 class Pattern(NamedTuple):
-    """All that follows from a record's owner and verdict."""
+    """All that follows from a record's owner, verdict and service port."""
 
     #: Gives a new event that has those fields.
     copy: Callable[[], Event]
@@ -43,6 +43,8 @@ class Decoder:
         self._record = types.struct("record")
         self._verdict = types.struct("verdict")
         self._owner_bytes = ctypes.sizeof(types.struct("owner"))
+        verdict_bytes = ctypes.sizeof(self._verdict)
+        self._pattern_parts = struct.Struct(f"={self._owner_bytes}s{verdict_bytes}sH").unpack
         self._facts = locate(self._record, "facts")[1]
         self.record_bytes = ctypes.sizeof(self._record) if phases else self._record.phases_ns.offset
         self._own_fields = OwnFields(self._facts)
@@ -56,8 +58,8 @@ class Decoder:
         patterns, places, offset_ns = self._patterns, self._places, self._session.clock.offset_ns
         start_ns = end_ns = 0
         events = []
-        for record in self._layouts[stride].iter_unpack(records):
-            time_ns, conn, elapsed_ns, pattern, port, place, lport, rport, facts = record
+        unpacked = self._layouts[stride].iter_unpack(records)
+        for time_ns, conn, elapsed_ns, pattern, place, lport, rport, facts in unpacked:
             if not start_ns <= time_ns < end_ns:
                 prefix, second_ns, start_ns, end_ns = _stretch_of_time(time_ns, offset_ns)
             copy, fill, unfinished = patterns[pattern]
@@ -67,7 +69,6 @@ class Decoder:
             event.netns, event.laddr, event.raddr = places[place]
             event.lport = lport or None
             event.rport = rport or None
-            event.port = port or None
             fill(event, elapsed_ns or None, facts)
             if unfinished and explain:
                 self.complete(event, unfinished, time_ns, pattern[: self._owner_bytes], facts)
@@ -105,7 +106,7 @@ class Decoder:
         return details.Case(event, verdict, facts, time_ns, self._listeners.on_port(*port), binder)
 
     def _layout(self, stride: int) -> struct.Struct:
-        members = ["time_ns", "conn", "elapsed_ns", "id.owner:id.verdict", "id.port"]
+        members = ["time_ns", "conn", "elapsed_ns", "id.owner:id.port"]
         members += ["id.place.laddr:id.place.netns", "id.place.lport", "id.place.rport"]
         facts = "facts:phases_ns" if self._phases else "facts"
         return unpacker(self._record, *members, facts, size=stride)
@@ -124,15 +125,16 @@ class Decoder:
             new_state=STATES[given.states & 15],
         )
 
-    def _pattern(self, owner_and_verdict: bytes) -> Pattern:
-        split = self._owner_bytes
-        verdict = self.verdicts[owner_and_verdict[split:]]
+    def _pattern(self, raw: bytes) -> Pattern:
+        owner, raw_verdict, port = self._pattern_parts(raw)
+        verdict = self.verdicts[raw_verdict]
         fixed, fill = self._own_fields.of(verdict)
         event = make(
             TYPES[verdict.kind],
             proto="tcp",
-            **self._session.owners.named[owner_and_verdict[:split]]._asdict(),
+            **self._session.owners.named[owner]._asdict(),
             role=verdict.role,
+            port=port or None,
             ok=not verdict.has(Sign.FAILED),
             errno=None if verdict.has(Sign.ORPHANED) else verdict.error,
             cause=cause_of(verdict),

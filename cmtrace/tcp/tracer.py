@@ -124,4 +124,5 @@ class TcpTracer:
             drop_netfilter=self._reasons.get("NETFILTER_DROP", _NO_SUCH_REASON),
             drop_neighbor=self._reasons.get("NEIGH_FAILED", _NO_SUCH_REASON),
             drop_other_host=self._reasons.get("OTHERHOST", _NO_SUCH_REASON),
+            drop_purge=self._reasons.get("QUEUE_PURGE", _NO_SUCH_REASON),
         )

@@ -37,7 +37,7 @@ class CsvStream(View):
 
 
 class TextStream(View):
-    """The hot path: neighbouring events often share their millisecond, and most of their subject."""
+    """The hot path: neighbouring events often share their millisecond and their subject."""
 
     def __init__(
         self, output: Output, times: Times, phases: bool = False, hosts: bool = False
@@ -61,8 +61,8 @@ class TextStream(View):
                 if self._times.style == "clock":
                     same_stamp_from, same_stamp_until = event.time[:23], f"{event.time[:23]}~"
             kind = type(event)
-            result = successes[kind](event) if event.ok and not event.cause else ""
-            if not (result and event.count == 1 and result.isprintable()):
+            plain = event.ok and event.count == 1 and not event.cause
+            if not (plain and (result := successes[kind](event)).isprintable()):
                 result = self._marked_result(event)
             who = kind, event.host, event.pid, event.comm, event.role, event.laddr, event.raddr
             ports = event.lport, event.rport
