@@ -28,7 +28,7 @@ class Tracer:
                 preexec_fn=lambda: os.sched_setaffinity(0, {TRACER_CPU}),
             )
         self._proc = Path(f"/proc/{self._process.pid}")
-        self._await_epoll()
+        self.await_idle()
         self.ready_s = time.perf_counter() - began
         self._cpu_when_ready_s = self._cpu_s()
 
@@ -45,13 +45,13 @@ class Tracer:
     def stop(self) -> float:
         """Gives the CPU time that it used between being ready and being done."""
         time.sleep(0.25)  # the peers have no way to say that they have drained, nor do they drain
-        self._await_epoll()
+        self.await_idle()
         cpu_s = self._cpu_s() - self._cpu_when_ready_s
         self._process.send_signal(signal.SIGINT)
         self._process.wait(_PATIENCE_S)
         return cpu_s
 
-    def _await_epoll(self) -> None:
+    def await_idle(self) -> None:
         deadline = time.monotonic() + _PATIENCE_S
         while (self._proc / "wchan").read_text() not in ("ep_poll", "do_epoll_wait"):
             if self._process.poll() is not None or time.monotonic() > deadline:

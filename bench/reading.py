@@ -1,5 +1,6 @@
 """How fast a recording is read, and in how much memory: python -m bench.reading"""
 
+import math
 import os
 import subprocess
 import tempfile
@@ -12,11 +13,14 @@ from bench.load import PORT, churn, isolate
 from bench.process import CMTRACE, Tracer
 
 _EVENTS_IN_CONNECTION = 14
+#: Connections whose events fit the buffer, so that none is lost.
+_BURST = 1000
 
 
 def summarise(path: Path) -> tuple[int, float, float]:
     """The events that were counted, the seconds, and the peak memory in MiB."""
     argv = [CMTRACE, "summary", "--read", str(path), "--events", "all", "--format", "csv"]
+    argv += ["--by", "comm,port,ok,cause"]
     began = time.perf_counter()
     with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as process:
         rows = process.stdout.read().splitlines()[1:] if process.stdout else []
@@ -40,13 +44,13 @@ def main(sizes: tuple[int, ...], suffix: str) -> None:
                 "record",
                 "--port",
                 str(PORT),
-                "--buffer-size",
-                "512M",
                 "-o",
                 str(path),
             ]
             recorder = Tracer(argv, Path(os.devnull))
-            churn(size // _EVENTS_IN_CONNECTION + 1)
+            for _ in range(math.ceil(size / _EVENTS_IN_CONNECTION / _BURST)):
+                churn(_BURST)
+                recorder.await_idle()
             recorder.stop()
             events, seconds, peak = summarise(path)
             peaks.append(peak)

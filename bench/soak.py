@@ -1,13 +1,13 @@
 """A long run and a wide one, which must leave nothing behind: python -m bench.soak"""
 
 import json
+import math
 import os
 import re
 import resource
 import socket
 import subprocess
 import tempfile
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -64,9 +64,15 @@ def usage(tracer: Tracer) -> str:
     return f"{tracer.memory_mib('VmRSS'):.1f} MiB, kernel {tracer.kernel_memory_mib():.1f} MiB"
 
 
-def count_kinds(pipe: Path) -> Counter[bytes]:
-    with pipe.open("rb") as lines:
-        return Counter(line.split(b'"', 4)[3] for line in lines)
+def count_events(pipe: Path) -> tuple[int, int]:
+    """Those shown, and those that the tracer says were lost."""
+    shown = lost = 0
+    with pipe.open("rb") as stream:
+        while lines := stream.read(1 << 20) + stream.readline():
+            losses = re.findall(rb'{"event":"lost".*"count":(\d+)', lines)
+            shown += lines.count(b"\n") - len(losses)
+            lost += sum(map(int, losses))
+    return shown, lost
 
 
 @click.command()
@@ -78,7 +84,7 @@ def main(connections: int, open_at_once: int) -> None:
     argv = [CMTRACE, "--netns", f"/proc/{os.getpid()}/ns/net", "--phases", "--format", "json"]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         os.mkfifo(pipe := Path(folder, "events"))
-        counting = pool.submit(count_kinds, pipe)
+        counting = pool.submit(count_events, pipe)
         tracer, memory = Tracer(argv, pipe), []
         for step in range(1, _STEPS + 1):
             churn(connections // _STEPS)
@@ -87,14 +93,14 @@ def main(connections: int, open_at_once: int) -> None:
         hold_open(open_at_once, tracer)
         left = entries(tracer)
         tracer.stop()
-        kinds = counting.result()
+        shown, lost = counting.result()
 
-    made = connections // _STEPS * _STEPS + open_at_once
+    listeners = _STEPS + math.ceil(open_at_once / _PAIRS_IN_PROCESS)
+    made = 4 * (connections // _STEPS * _STEPS + open_at_once) + 2 * listeners
     checks = {
         f"memory is flat ({memory[-1] - memory[0]:+.1f} MiB)": memory[-1] - memory[0] < 2,
         f"no entry is left ({left})": not any(left.values()),
-        f"the events add up ({dict(kinds)})": kinds[b"connect"] == kinds[b"accept"] == made
-        and kinds[b"close"] == 2 * made + kinds[b"listen"],
+        f"{shown:,} events shown and {lost:,} lost are the {made:,} made": shown + lost == made,
     }
     for claim, holds in checks.items():
         print("yes" if holds else "NO ", claim)

@@ -25,7 +25,7 @@ class Pattern(NamedTuple):
     #: Gives a new event that has those fields.
     copy: Callable[[], Event]
     fill: Filler
-    #: Set if the event needs a detail, phases or ancestors.
+    #: Set if the event needs a detail or phases.
     unfinished: Verdict | None
 
 
@@ -42,9 +42,8 @@ class Decoder:
         self._drops, self._phases = drops, phases
         self._record = types.struct("record")
         self._verdict = types.struct("verdict")
-        self._owner_bytes = ctypes.sizeof(types.struct("owner"))
-        verdict_bytes = ctypes.sizeof(self._verdict)
-        self._pattern_parts = struct.Struct(f"={self._owner_bytes}s{verdict_bytes}sH").unpack
+        owner_bytes, verdict_bytes = map(ctypes.sizeof, (types.struct("owner"), self._verdict))
+        self._pattern_parts = struct.Struct(f"={owner_bytes}s{verdict_bytes}sH").unpack
         self._facts = locate(self._record, "facts")[1]
         self.record_bytes = ctypes.sizeof(self._record) if phases else self._record.phases_ns.offset
         self._own_fields = OwnFields(self._facts)
@@ -71,7 +70,7 @@ class Decoder:
             event.rport = rport or None
             fill(event, elapsed_ns or None, facts)
             if unfinished and explain:
-                self.complete(event, unfinished, time_ns, pattern[: self._owner_bytes], facts)
+                self.complete(event, unfinished, time_ns, facts)
             events.append(event)
         return events
 
@@ -79,11 +78,7 @@ class Decoder:
         """A struct record from a map, without what complete() adds."""
         return self.decode(bytes(record), ctypes.sizeof(record), explain=False)[0]
 
-    def complete(
-        self, event: Event, verdict: Verdict, time_ns: int, owner: bytes, facts: bytes
-    ) -> None:
-        if self._session.options.ancestors and event.pid:
-            event.ancestors = self._session.owners.ancestors[owner]
+    def complete(self, event: Event, verdict: Verdict, time_ns: int, facts: bytes) -> None:
         if self._phases and verdict.kind == "connect":
             self._add_phases(event, verdict, facts)
         if event.cause or not event.ok or (verdict.kind == "connect" and verdict.has(Sign.RETRIED)):
@@ -140,7 +135,9 @@ class Decoder:
             cause=cause_of(verdict),
             **fixed,
         )
-        has_more = verdict.has(Sign.FAILED | Sign.RETRIED) or self._session.options.ancestors
+        if self._session.options.ancestors and event.pid:
+            event.ancestors = self._session.owners.ancestors[owner]
+        has_more = verdict.has(Sign.FAILED | Sign.RETRIED)
         has_more |= self._phases and verdict.kind == "connect"
         copy = event.__copy__  # type: ignore[attr-defined]
         return Pattern(copy, fill, verdict if has_more else None)

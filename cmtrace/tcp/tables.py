@@ -81,9 +81,7 @@ class Tables:
                 setattr(event, field, None)
         event.port = {"server": event.lport, "client": event.rport}.get(event.role or "")
         verdict = self._decoder.verdicts[bytes(record.id.verdict)]
-        self._decoder.complete(
-            event, verdict, record.time_ns, bytes(record.id.owner), bytes(record.facts)
-        )
+        self._decoder.complete(event, verdict, record.time_ns, bytes(record.facts))
         return event
 
 
