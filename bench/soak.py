@@ -8,6 +8,7 @@ import resource
 import socket
 import subprocess
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -60,6 +61,13 @@ def hold_open(pairs: int, tracer: Tracer) -> None:
         os.waitpid(pid, 0)
 
 
+def await_no_sockets() -> None:
+    """A socket outlives its process until its last segments are acknowledged."""
+    deadline = time.monotonic() + 120
+    while subprocess.check_output(["ss", "-Htan"]) and time.monotonic() < deadline:
+        time.sleep(0.1)
+
+
 def usage(tracer: Tracer) -> str:
     return f"{tracer.memory_mib('VmRSS'):.1f} MiB, kernel {tracer.kernel_memory_mib():.1f} MiB"
 
@@ -91,6 +99,7 @@ def main(connections: int, open_at_once: int) -> None:
             memory.append(tracer.memory_mib("VmRSS"))
             print(f"{step * (connections // _STEPS):,} connections: {usage(tracer)}", flush=True)
         hold_open(open_at_once, tracer)
+        await_no_sockets()
         left = entries(tracer)
         tracer.stop()
         shown, lost = counting.result()

@@ -78,7 +78,8 @@ class Progress:
     def step(self, batch: Batch, fraction: Callable[[], float | None]) -> Iterator[None]:
         """Keeps the line out of the way of what the block prints."""
         self._events += len(batch.events)
-        self._lost += sum([event.count for event in batch.events if type(event) is Lost])
+        if Lost in map(type, batch.events):
+            self._lost += sum(event.count for event in batch.events if type(event) is Lost)
         was_drawn = self._drawn
         if self._shares_terminal:
             self.close()

@@ -61,11 +61,11 @@ def whole_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
     rest = b""
     try:
         for block in blocks:
-            if len(rest) + len(block.partition(b"\n")[0]) > MAX_LINE:
-                raise TooLong
             end = block.rfind(b"\n") + 1
+            if len(rest) + (block.index(b"\n") if end else len(block)) > MAX_LINE:
+                raise TooLong
             if end:
-                yield rest + block[:end]
+                yield rest + memoryview(block)[:end]
                 rest = b""
             rest += block[end:]
     except Broken:

@@ -114,17 +114,19 @@ class Replay:
             header = reader.header
             run = (header and header.run) or (reader, id(header))
             host = header.host if header else None
-            block = shift = -1
+            low = high = shift = 0
             for event in events:
                 event.host = event.host or host
                 if event.private_data and not self._private_data:
                     event.private_data = None
-                if (conn := event.conn) is not None:
-                    if conn // RUN_STRIDE != block:  # above 0 in the saved output of a merge
-                        block = conn // RUN_STRIDE
-                        offset = self._offsets.setdefault((run, block), len(self._offsets))
-                        shift = (offset - block) * RUN_STRIDE
-                    event.conn = conn + shift
+                if conn := event.conn:
+                    if not low <= conn < high:
+                        low = conn - conn % RUN_STRIDE  # above 0 in the saved output of a merge
+                        high = low + RUN_STRIDE
+                        offset = self._offsets.setdefault((run, low), len(self._offsets))
+                        shift = offset * RUN_STRIDE - low
+                    if shift:
+                        event.conn = conn + shift
             yield events
 
     def _merged(self) -> Iterator[list[Event]]:
