@@ -16,7 +16,8 @@ from cmtrace.text import plural, printable
 from cmtrace.values import instant_ns
 
 _EVENTS: msgspec.json.Decoder[Event] = msgspec.json.Decoder(AnyEvent)
-_TIMES = re.compile(r"(?:[0-9T:-]{19}\.[0-9]{9}Z\n)*")
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_TIME_SHAPE = b"0000-00-00T00:00:00.000000000Z\n"
 _TIME_WITH_OFFSET = re.compile(r"[0-9-]{10}[T ][0-9:.]+(Z|[+-][0-9:]+)")
 _OUR_STARTS = (b'{"format":"cmtrace"', b'{"event":"')
 _NAMED_LINES = 10
@@ -33,13 +34,14 @@ class _Version(msgspec.Struct):
 def _decode(lines: bytes) -> list[Event]:
     events = _EVENTS.decode_lines(lines)
     times = [event.time for event in events]
-    if times and not _TIMES.fullmatch("\n".join(times) + "\n"):
+    if "\n".join([*times, ""]).encode().translate(_DIGITS_TO_ZERO) != _TIME_SHAPE * len(times):
         for event in events:  # another tool has rewritten them
             if not _TIME_WITH_OFFSET.fullmatch(event.time):
                 raise ValueError("its time is not RFC 3339, with an offset or Z")
             event.time = format_time(instant_ns(event.time))
         return events
-    for second in {time[:19] for time in times}:
+    one_second = times and min(times)[:19] == max(times)[:19]
+    for second in {time[:19] for time in (times[:1] if one_second else times)}:
         parse_second(second)
     return events
 
