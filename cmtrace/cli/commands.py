@@ -24,6 +24,10 @@ class Command(click.Command):
             raise click.BadParameter(str(error), ctx, param_hint=hint) from None
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits
+        except OSError as error:
+            if not error.filename:
+                raise
+            ctx.fail(f"cannot use {str(error.filename)!r} ({error.strerror}): give another path")
         except CmtraceError as error:
             say(str(error))
             ctx.exit(OWN_FAILURE if ctx.params.get("command") else 1)

@@ -27,7 +27,7 @@ def find_files(paths: Iterable[Path]) -> list[Path]:
     found: dict[str, Path] = {}
     for path in paths:
         inside = [path]
-        if path.is_dir():
+        if os.path.isdir(path):  # noqa: PTH112 - Path would raise; the reader says it better
             named = (each for each in path.rglob("*") if _RECORDING_NAME.fullmatch(each.name))
             if not (inside := sorted(each for each in named if each.is_file())):
                 raise BadValue(
@@ -35,6 +35,12 @@ def find_files(paths: Iterable[Path]) -> list[Path]:
                 )
         found |= {os.path.realpath(each): each for each in inside}
     return list(found.values())
+
+
+def _is_pipe(path: Path) -> bool:
+    with suppress(OSError):
+        return path.exists() and not path.is_file()
+    return False
 
 
 class Replay:
@@ -100,7 +106,7 @@ class Replay:
         runs: set[object] = set()
         for index, path in enumerate(self.paths):
             reader = Reader(path, lambda warning: None)
-            if str(path) != "-" and (path.is_file() or not path.exists()):
+            if str(path) != "-" and not _is_pipe(path):
                 self._starts[index] = min(map(_TIME, next(iter(reader), [])), default="")
             runs.add((reader.header and reader.header.run) or path)
             if reader.header and (started := reader.header.started):
