@@ -23,21 +23,22 @@ def shared_tracer(request, variant, how):
         subprocess.run(["modprobe", "-a", "nf_conntrack", "tun"], check=True)
     users = [item for item in request.session.items if "world" in item.fixturenames]
     count = sum(item.callspec.params["variant"] == variant for item in users)
-    spare = [Namespace() for _ in range(2 * count)]
-    inodes = [namespace.inode for namespace in spare]
+    # All are kept to the end: a later namespace could get the inode of one that had gone.
+    namespaces = [Namespace() for _ in range(2 * count)]
+    inodes = [namespace.inode for namespace in namespaces]
     with cmtrace.trace(netns=inodes, events="all", phases=variant != "tracepoint", **how) as events:
-        yield events.source, spare
+        yield events.source, iter(namespaces)
         assert events.source.health().untracked == 0
-    for namespace in spare:
+    for namespace in namespaces:
         namespace.close()
 
 
 @pytest.fixture
 def world(shared_tracer):
     live, spare = shared_tracer
-    world = TracedWorld(spare.pop(), spare.pop(), live)
+    world = TracedWorld(next(spare), next(spare), live)
     yield world
-    world.close()
+    world.kill_actors()
 
 
 @pytest.fixture

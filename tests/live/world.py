@@ -89,9 +89,12 @@ class World:
         self.listener = self.server.listen(SERVER[ip], PORT)
         return self.client.connect(SERVER[ip], PORT, options), self.listener.take()
 
-    def close(self):
+    def kill_actors(self):
         for actor in self._actors:
             actor.kill()
+
+    def close(self):
+        self.kill_actors()
         self.near.close()
         self.far.close()
 
