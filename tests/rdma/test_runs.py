@@ -35,10 +35,10 @@ def test_the_command_shows_a_failure_in_words(port):
 def test_pid_follows_what_is_older_than_the_tracer(trace, spawn, new_id, port):
     server = spawn(f"rping -s -P -p {port}")
     trace.wait(event="listen", port=port)
-    clients = [new_id().connect(HERE, port) for _ in range(2)]
-    for client in clients:
-        client.establish()
-    trace.wait(2, function="RDMA_CM_EVENT_ESTABLISHED", port=port)
+    clients = [new_id(), new_id()]
+    for number, client in enumerate(clients, 1):  # rping has room for one request at a time
+        client.connect(HERE, port).establish()
+        trace.wait(number, function="RDMA_CM_EVENT_ESTABLISHED", port=port)
     server.send_signal(signal.SIGSTOP)
     first, second = (client.port for client in clients)
 
