@@ -1,10 +1,10 @@
-"""The guests boot as the session starts, and run beside the other tests."""
+"""The guests run beside the other tests, and each keeps a core busy."""
 
 import os
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 
 import pytest
 
@@ -25,9 +25,17 @@ class Guest:
     def __init__(self, kernel, folder):
         self.kernel, self.folder = kernel, folder
         self.log = folder / "log"
-        self._process = None
+        self._process = self._running = None
 
-    def run(self):
+    def start(self):
+        self._running = self._running or futures.ThreadPoolExecutor().submit(self._run)
+
+    def wait(self):
+        futures.wait([self._running], PATIENCE_S)
+        self.stop()
+        self.status = self._running.result()
+
+    def _run(self):
         """One boot runs the live scenarios with each kind of hook, and then RDMA."""
         kernels.unpack(self.kernel)
         cache = {"CACHE_DIRECTORY": str(self.folder / "bcc")}
@@ -66,24 +74,23 @@ def pytest_collection_finish(session):
     chosen = [item for item in session.items if "guest" in item.fixturenames]
     if session.config.option.collectonly or not chosen:
         return
-    pool = ThreadPoolExecutor()
-    for kernel in dict.fromkeys(item.callspec.params["guest"] for item in chosen):
-        guest = Guest(kernel, session.config._tmp_path_factory.mktemp(kernel.series))
-        _guests[kernel] = guest, pool.submit(guest.run)
+    kernels_chosen = dict.fromkeys(item.callspec.params["guest"] for item in chosen)
+    for index, kernel in enumerate(kernels_chosen):
+        _guests[kernel] = Guest(kernel, session.config._tmp_path_factory.mktemp(kernel.series))
+        # The first has the most to do. One that lacks a core of its own would only slow it.
+        if index == 0 or index + 1 < len(os.sched_getaffinity(0)):
+            _guests[kernel].start()
 
 
 def pytest_sessionfinish():
-    for guest, _ in _guests.values():
+    for guest in _guests.values():
         guest.stop()
 
 
 @pytest.fixture(params=kernels.offered(), ids=lambda kernel: kernel.series)
 def guest(request):
     """A guest that has finished."""
-    guest, running = _guests[request.param]
-    try:
-        guest.status = running.result(PATIENCE_S)
-    except TimeoutError:
-        guest.stop()
-        guest.status = running.result()
-    return guest
+    for guest in _guests.values():
+        guest.start()
+    _guests[request.param].wait()
+    return _guests[request.param]

@@ -1,12 +1,18 @@
-"""Fills the BCC engine's cache with the TCP probes for a guest's headers.
+"""Fills the BCC engine's cache with the probes for a guest's headers.
 
-An emulated guest would take minutes over them. It still compiles the smaller RDMA probes itself.
+An emulated guest would take minutes over them.
 """
 
 from cmtrace.events import KINDS
 from cmtrace.kernel.bcc import compile_hooks
 from cmtrace.kernel.objects import open_object
 from cmtrace.kernel.session import owner_hooks
-from cmtrace.tcp import hooks
+from cmtrace.rdma import hooks as rdma
+from cmtrace.tcp import hooks as tcp
 
-compile_hooks(open_object("tcp"), owner_hooks(True) + hooks.choose("kprobe", KINDS, phases=True))
+reach = rdma.Reach(mad_layer=False, ids=False, rdma_cm=True)
+for name, hooks in (
+    ("tcp", tcp.choose("kprobe", KINDS, phases=True)),
+    ("rdma", rdma.choose("kprobe", reach, KINDS, phases=True)),
+):
+    compile_hooks(open_object(name), owner_hooks(True) + hooks)
