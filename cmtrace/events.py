@@ -164,6 +164,11 @@ class Lost(Event, tag="lost"):
     count: int
 
 
+# msgspec's own setter serves the garbage collector, which events do without. Python's is over
+# twice as quick, and only takes effect if it is set after the subclasses are made.
+for _name in ("__setattr__", "__delattr__"):
+    setattr(_Extras, _name, getattr(object, _name))
+
 AnyEvent = Listen | Connect | Accept | Reject | Close | State | Message | Call | Lost
 TYPES: dict[str, type[Event]] = {
     kind.event: kind
