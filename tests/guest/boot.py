@@ -12,6 +12,10 @@ from pathlib import Path
 from tests.guest import kernels
 
 REPOSITORY = Path(__file__).resolve().parents[2]
+# These save a quarter of the time under emulation. QEMU is slow at AVX, and translates a program
+# again for each address that it is loaded at.
+_CPU = "Nehalem"
+_KERNEL_FLAGS = "mitigations=off norandmaps init_on_alloc=0 rcupdate.rcu_expedited=1"
 
 
 def boot(kernel, command, writable=None, **popen_options):
@@ -20,7 +24,7 @@ def boot(kernel, command, writable=None, **popen_options):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin:/sbin"
     variables = [f"PATH={path}", "CMTRACE_GUEST=1", "CI=true", "PYTHONDONTWRITEBYTECODE=1"]
     options = ["--disable-kvm", "--force-9p", "--cpus", "1", "--memory", "2G", "--user", "root"]
-    options += ["--cwd", str(REPOSITORY), "--append", "mitigations=off"]
+    options += ["--cwd", str(REPOSITORY), "--append", _KERNEL_FLAGS, f"--qemu-opts=-cpu {_CPU}"]
     if writable:
         options += ["--rwdir", str(writable)]
     script = shlex.join(["env", *variables, *command])
