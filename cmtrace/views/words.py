@@ -51,10 +51,10 @@ def _accept(event: Accept) -> str:
 
 def _close(event: Close) -> str:
     lasted = "" if event.duration_ns is None else " " + duration(event.duration_ns)
-    sent, received = event.bytes_sent, event.bytes_received
-    if sent is None or received is None:
-        return f"{event.closed_by or 'closed'}{lasted}"
-    return f"{event.closed_by}{lasted} tx {_AMOUNTS[sent]} rx {_AMOUNTS[received]}"
+    words = f"{event.closed_by or 'closed'}{lasted}"
+    if event.bytes_sent is None or event.bytes_received is None:
+        return words
+    return f"{words} tx {_AMOUNTS[event.bytes_sent]} rx {_AMOUNTS[event.bytes_received]}"
 
 
 def _state(event: State) -> str:

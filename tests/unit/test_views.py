@@ -135,3 +135,9 @@ def test_tops_sections_fit_the_screen(wanted, lines):
     shares = share_lines(wanted, lines)
     used = sum(rows + 1 + bool(index) for index, rows in enumerate(shares) if rows)
     assert used <= max(lines, 0) and (shares == wanted or used >= lines - 2)
+
+
+def test_a_close_by_an_unknown_end(tmp_path):
+    events = [event("close", bytes_sent=1, bytes_received=2), event("close")]
+    lines = cmtrace("-r", recording(tmp_path / "closes.jsonl", events)).stdout.splitlines()
+    assert lines[-2].endswith(" closed tx 1 rx 2") and lines[-1].endswith(" closed")
