@@ -39,14 +39,7 @@ def main(sizes: tuple[int, ...], suffix: str) -> None:
     for size in sizes:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"run{suffix}")
-            argv = [
-                CMTRACE,
-                "record",
-                "--port",
-                str(PORT),
-                "-o",
-                str(path),
-            ]
+            argv = [CMTRACE, "record", "--port", str(PORT), "-o", str(path)]
             recorder = Tracer(argv, Path(os.devnull))
             for _ in range(math.ceil(size / _EVENTS_IN_CONNECTION / _BURST)):
                 churn(_BURST)

@@ -5,16 +5,17 @@ from typing import TypeVar
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
+_LIMIT = 4096
 
 
 class Memo(dict[K, V]):
     """A bounded cache whose hits cost one dictionary look-up and no call."""
 
-    def __init__(self, compute: Callable[[K], V], limit: int = 4096) -> None:
-        self._compute, self._limit = compute, limit
+    def __init__(self, compute: Callable[[K], V]) -> None:
+        self._compute = compute
 
     def __missing__(self, key: K) -> V:
-        if len(self) >= self._limit:
+        if len(self) >= _LIMIT:
             self.clear()
         value = self[key] = self._compute(key)
         return value
