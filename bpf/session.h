@@ -45,6 +45,7 @@ struct session {
 	u64 lost;      /* events that passed the filters and found no room */
 	u64 untracked; /* entries that a full map refused */
 	u64 rescued;   /* skipped runs that a stand-in program made up for */
+	u64 gaps;      /* times that a socket had changed state unseen */
 };
 DEFINE_MAP(session, ARRAY, 1, u32, struct session);
 

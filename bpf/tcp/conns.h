@@ -17,6 +17,7 @@ struct conn {
 	u32 data_segments_at_close;
 	u32 closed_by;  /* SIGN_CLOSED_LOCALLY or SIGN_CLOSED_REMOTELY */
 	u8 role;
+	u8 state;       /* after the last change that was seen, or 0 */
 	bool opened;
 	bool placed;    /* both ports are known, and the first state change has been reported */
 	bool holding;   /* it may have an entry in `held` */
@@ -207,13 +208,29 @@ INLINE void on_release_request(struct sock *sk, bool stopping)
 		release(conn, sk, 0, 0);
 }
 
+/* A kernel can skip a program without counting it. That shows at the next sight of the socket. */
+INLINE bool count_gap(const struct conn *conn, int state)
+{
+	bool gap = conn->state && conn->state != state;
+
+	if (gap)
+		COUNT(gaps);
+	return gap;
+}
+
+INLINE void forget_conn(struct conn *conn, struct sock *sk)
+{
+	count_gap(conn, TCP_CLOSE);
+	map_delete(conns, &sk);
+}
+
 INLINE void on_destroy(struct sock *sk)
 {
 	struct conn *conn = find_conn(sk);
 
 	if (conn) {
 		release(conn, sk, 0, 0);
-		map_delete(conns, &sk);
+		forget_conn(conn, sk);
 	}
 	forget_setup(sk);
 }

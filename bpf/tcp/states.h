@@ -26,8 +26,10 @@ INLINE void begin_connect(struct sock *sk, u64 now)
 {
 	struct conn *conn = in_wanted_netns(sk) ? new_conn(sk, ROLE_CLIENT, now) : NULL;
 
-	if (conn)
-		own_by_caller(conn, sk);
+	if (!conn)
+		return;
+	conn->state = TCP_SYN_SENT;
+	own_by_caller(conn, sk);
 }
 
 INLINE void begin_listen(struct record *record, struct sock *sk, u64 now)
@@ -37,6 +39,7 @@ INLINE void begin_listen(struct record *record, struct sock *sk, u64 now)
 	forget_setup(sk);
 	if (!conn)
 		return;
+	conn->state = TCP_LISTEN;
 	task_owner(&conn->owner, running_task());
 	read_place(&conn->place, sk);
 	conn->place.lport = READ(sk->__sk_common.skc_num); /* inet_sport may be an earlier life's */
@@ -65,7 +68,10 @@ INLINE void begin_child(struct sock *sk, u64 now)
 
 	struct conn *conn = new_conn(sk, ROLE_SERVER, now);
 
-	if (conn && parent) {
+	if (!conn)
+		return;
+	conn->state = TCP_SYN_RECV;
+	if (parent) {
 		if (!parent->owner.flags)
 			find_older_owner(parent); /* adopted before Python had read /proc */
 		conn->owner = parent->owner;
@@ -182,31 +188,47 @@ INLINE void advance(struct record *record, struct conn *conn, struct sock *sk, i
 		map_delete(conns, &sk);
 }
 
+/* After a gap, the time in the old state is unknown, and the handshake may be long over. */
+INLINE void follow_state(struct conn *conn, int old, int new)
+{
+	if (count_gap(conn, old)) {
+		conn->changed_ns = 0;
+		if (old != TCP_SYN_SENT && old != TCP_SYN_RECV)
+			conn->opened = true;
+	}
+	conn->state = new;
+}
+
 INLINE void handle_state_change(struct sock *sk, int old, int new)
 {
 	/* MPTCP's own socket changes state too; its subflows are the connections. */
 	if (old == new || READ(sk->sk_protocol) != IPPROTO_TCP)
 		return;
-	if (old == TCP_LISTEN && new == TCP_SYN_RECV) {
-		begin_child(sk, bpf_ktime_get_ns());
-		return;
-	}
 
 	struct conn *conn = find_conn(sk);
 	struct record record;
-	bool listen_failed = old == TCP_LISTEN && !has_flag(sk, KERNEL_ENUM(sock_flags, SOCK_RCU_FREE));
+	bool cloned = old == TCP_LISTEN && new == TCP_SYN_RECV;
+	bool listen_failed = old == TCP_LISTEN && !cloned &&
+			     !has_flag(sk, KERNEL_ENUM(sock_flags, SOCK_RCU_FREE));
 
 	/* A failed listen waits for its errno, if a hook will see one. A connect waits for its caller
 	 * to wake, even if the peer's FIN comes first. */
 	if (conn && !(listen_failed && SETTINGS.call_hooks) && new != TCP_CLOSE_WAIT)
 		release(conn, sk, 0, 0);
 
+	/* Even a hidden socket must not inherit what an earlier life of this address left. */
+	if (conn && (cloned || new == TCP_SYN_SENT || new == TCP_LISTEN))
+		forget_conn(conn, sk);
+
 	/* Reading the clock is dear, so a hidden connection never comes to it. */
-	if (new == TCP_SYN_SENT) {
+	if (cloned) {
+		begin_child(sk, bpf_ktime_get_ns());
+	} else if (new == TCP_SYN_SENT) {
 		begin_connect(sk, bpf_ktime_get_ns());
 	} else if (new == TCP_LISTEN) {
 		begin_listen(&record, sk, bpf_ktime_get_ns());
 	} else if (conn || (conn = adopt(sk, old))) {
+		follow_state(conn, old, new);
 		if (old == TCP_LISTEN)
 			end_listen(&record, conn, sk, bpf_ktime_get_ns());
 		else
@@ -214,15 +236,19 @@ INLINE void handle_state_change(struct sock *sk, int old, int new)
 	}
 }
 
-INLINE void on_state_change(struct sock *sk, int old, int new)
+INLINE void set_busy(bool value)
 {
 	volatile u64 *busy = map_single(state_change_busy);
 
-	if (!busy)
-		return;
-	*busy = true;
+	if (busy)
+		*busy = value;
+}
+
+INLINE void on_state_change(struct sock *sk, int old, int new)
+{
+	set_busy(true);
 	handle_state_change(sk, old, new);
-	*busy = false;
+	set_busy(false);
 }
 
 /* The kernel skips a program that a softirq has interrupted on this CPU. On a busy host that is

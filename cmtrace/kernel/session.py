@@ -113,10 +113,11 @@ class Session:
         return ended
 
     def missed_runs(self) -> int:
-        """How often the kernel skipped a program, as it was already running on that CPU."""
+        """How often the kernel skipped a program, at least. It counts only some skips, and only
+        some leave a gap in a socket's states; one that does both must not count twice."""
         figures = [item for probes in self.probes for item in probes.runs().items()]
         skipped = sum(runs.missed for hook, runs in figures if not hook.stand_in)
-        return max(skipped - int(self.state.rescued), 0)
+        return max(skipped - int(self.state.rescued), int(self.state.gaps))
 
     def close(self) -> None:
         for probes in self.probes:

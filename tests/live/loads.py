@@ -1,18 +1,30 @@
 """Bounded loads, for an actor to run."""
 
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from tests.live.actors import connect, listen
 
 
 def churn(port, count):
-    """Short connections over loopback. The server closes first, so the ports never run out."""
+    """Short connections over loopback. The server sends its FIN first, so the ports never run
+    out. It closes last: a closed socket could be ended by a timer, where a kernel may skip probes.
+    """
     with listen("127.0.0.1", port) as listener:
         for _ in range(count):
             with socket.socket() as client:
                 client.connect(("127.0.0.1", port))
-                listener.accept()[0].close()
+                server = listener.accept()[0]
+                server.shutdown(socket.SHUT_WR)
+            server.close()
+
+
+def overlap(port, count):
+    """Connections over loopback that are all open at once, and then closed."""
+    with listen("127.0.0.1", port) as listener, ExitStack() as ends:
+        for _ in range(count):
+            ends.enter_context(connect("127.0.0.1", port))
+            ends.enter_context(listener.accept()[0])
 
 
 def dial(address, port, count):

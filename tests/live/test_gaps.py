@@ -1,0 +1,111 @@
+"""When the kernel does not run the probes for a while, that is counted and no event is wrong."""
+
+import os
+import socket
+import struct
+from contextlib import contextmanager
+
+import pytest
+
+import cmtrace
+from tests.live import loads
+from tests.live.actors import Namespace
+from tests.live.world import PORT, SERVER, eventually, only
+
+pytestmark = pytest.mark.native
+
+
+@pytest.fixture
+def tracer(net, how):
+    with cmtrace.trace(netns=[net.near.inode, net.far.inode], events="all", **how) as tracer:
+        yield tracer
+
+
+@contextmanager
+def unseen(tracer):
+    """Detaching stands in for the skip, which cannot be provoked at will. Neither is counted by
+    the kernel."""
+    (probes,) = tracer.source.session.probes
+    hooks, probes.attached = probes.attached, []
+    while probes._links:
+        os.close(probes._links.pop())
+    yield
+    probes.attach(hooks)
+
+
+def finish(tracer):
+    """Gives the events, and the count of missed runs."""
+    missed = tracer.source.health().missed
+    tracer.stop()
+    return list(tracer), missed
+
+
+def reset(end):
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    end.close()
+
+
+def test_without_a_gap_nothing_is_counted(net, tracer):
+    net.client.call(loads.churn, PORT, 101)
+    reset(net.pair()[0])
+    assert finish(tracer)[1] == 0
+
+
+def test_a_missed_change_is_counted_at_the_next(net, tracer):
+    client, server = net.pair()
+    with unseen(tracer):
+        client.shutdown(socket.SHUT_WR)
+        assert server.recv(1) == b""
+    server.close()
+    assert client.recv(1) == b""
+    eventually(lambda: "LAST-ACK" not in net.far.run("ss", "-tn"))
+    events, missed = finish(tracer)
+    assert missed == 2
+    assert only(events, "state", old_state="CLOSE_WAIT").elapsed_ns is None
+    assert only(events, "close", role="client").closed_by == "local"
+    assert only(events, "close", role="server").closed_by == "remote"
+
+
+def test_a_missed_handshake_does_not_make_a_reset_a_failed_connect(net, tracer):
+    listener = net.server.listen(SERVER[4], PORT)
+    net.far.firewall("input", f"tcp dport {PORT} drop")
+    client = net.client.call(socket.socket)
+    client.setblocking(False)
+    client.connect_ex((SERVER[4], PORT))
+    with unseen(tracer):
+        net.far.run("nft", "flush", "ruleset")
+        server = listener.take()
+    reset(server)
+    eventually(lambda: not net.near.counter("TcpCurrEstab"))
+    events, missed = finish(tracer)
+    assert missed == 1 and "connect" not in [event.event for event in events]
+    close = only(events, "close", role="client")
+    assert (close.errno, close.pid, close.duration_ns) == ("ECONNRESET", net.client.pid, None)
+
+
+def test_a_missed_close_is_counted_when_the_socket_is_freed(net, tracer):
+    client, server = net.pair()
+    with unseen(tracer):
+        reset(server)
+        eventually(lambda: not net.near.counter("TcpCurrEstab"))
+    client.close()
+    assert finish(tracer)[1] == 1
+
+
+def test_a_socket_that_went_unseen_lends_nothing_to_the_next_at_its_address(net, tracer):
+    hidden = Namespace()
+    hidden.ip("link set lo up")
+    stranger = net.actor(hidden, "stranger")
+    listener = net.server.listen(SERVER[4], PORT)
+    for actor in (net.client, net.server, stranger):  # freed memory is kept for each CPU
+        os.sched_setaffinity(actor.pid, [min(os.sched_getaffinity(0))])
+    pairs = [(net.client.connect(SERVER[4], PORT), listener.take()) for _ in range(23)]
+    with unseen(tracer):
+        for client, server in pairs[1::2]:  # the others keep the slabs from being freed
+            reset(client)
+            server.close()
+    stranger.call(loads.overlap, PORT, 211)
+    hidden.close()
+    events, missed = finish(tracer)
+    assert "close" not in [event.event for event in events]
+    assert 0 < missed <= 22
