@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,11 +21,12 @@ class Tracer:
 
     def __init__(self, argv: Sequence[str], output: Path) -> None:
         began = time.perf_counter()
+        self._errors = tempfile.TemporaryFile("a+")  # noqa: SIM115
         with output.open("wb") as out:
             self._process = subprocess.Popen(
                 argv,
                 stdout=out,
-                stderr=subprocess.DEVNULL,
+                stderr=self._errors,
                 preexec_fn=lambda: os.sched_setaffinity(0, {TRACER_CPU}),
             )
         self._proc = Path(f"/proc/{self._process.pid}")
@@ -41,6 +43,12 @@ class Tracer:
     def bpf_time_s(self) -> float:
         """The kernel counts it only while BPF statistics are on."""
         return self._sum("run_time_ns", self.descriptors()) / 1e9
+
+    def missed_runs(self) -> int:
+        """By cmtrace's own warnings."""
+        self._errors.seek(0)
+        warnings = self._errors.read().replace(",", "")
+        return sum(map(int, re.findall(r"skipped (\d+) run", warnings)))
 
     def stop(self) -> float:
         """Gives the CPU time that it used between being ready and being done."""

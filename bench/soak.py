@@ -103,13 +103,16 @@ def main(connections: int, open_at_once: int) -> None:
         left = entries(tracer)
         tracer.stop()
         shown, lost = counting.result()
+        missed = tracer.missed_runs()
 
     listeners = _STEPS + math.ceil(open_at_once / _PAIRS_IN_PROCESS)
     made = 4 * (connections // _STEPS * _STEPS + open_at_once) + 2 * listeners
+    absent = made - shown - lost
     checks = {
         f"memory is flat ({memory[-1] - memory[0]:+.1f} MiB)": memory[-1] - memory[0] < 2,
         f"no entry is left ({left})": not any(left.values()),
-        f"{shown:,} events shown and {lost:,} lost are the {made:,} made": shown + lost == made,
+        f"of {made:,} events, {shown:,} are shown and {lost:,} lost; {absent:,} are absent, "
+        f"within the {missed:,} probe runs reported as skipped": 0 <= absent <= missed,
     }
     for claim, holds in checks.items():
         print("yes" if holds else "NO ", claim)
