@@ -152,8 +152,8 @@ INLINE bool accept_implied(struct conn *conn, struct sock *sk, int new, bool ope
 		return opening && new != TCP_CLOSE;
 	if (conn->accepts || !conn->began_ns)
 		return false;
-	/* MPTCP clears a subflow's sk_socket without marking it dead. */
-	if (READ(sk->sk_socket) || has_flag(sk, SOCK_DEAD))
+	/* MPTCP clears a subflow's sk_socket without marking it dead, but only an owner sends a FIN. */
+	if (READ(sk->sk_socket) || has_flag(sk, SOCK_DEAD) || fin_queued(new))
 		conn->had_owner = true;
 	return new == TCP_CLOSE && conn->had_owner;
 }

@@ -61,17 +61,28 @@ def test_dual_stack_sockets_show_ipv4(world):
 @both_versions
 def test_mptcp(world, ip):
     listener = world.server.listen(SERVER[ip], PORT, protocol=socket.IPPROTO_MPTCP)
-    client = world.client.connect(SERVER[ip], PORT, protocol=socket.IPPROTO_MPTCP)
-    client.send(b"x")
-    server = listener.take()
-    server.recv(1)
-    assert world.far.counter("MPTcpExtMPCapableACKRX") == 1
-    client.close()
-    server.recv(1)
-    server.close()
-    events = world.expect(["connect", "close"], ["accept", "close"])
+    for _ in range(11):  # the server's close races with the subflow's FIN
+        client = world.client.connect(SERVER[ip], PORT, protocol=socket.IPPROTO_MPTCP)
+        client.send(b"x")
+        server = listener.take()
+        server.recv(1)
+        client.close()
+        server.recv(1)
+        server.close()
+    assert world.far.counter("MPTcpExtMPCapableACKRX") == 11
+    events = world.expect(["connect", "close"] * 11, ["accept", "close"] * 11)
     owners = {(event.role, event.pid) for event in events}
     assert owners == {("client", world.client.pid), ("server", world.server.pid)}
+
+
+@pytest.mark.needs(*CALL_HOOKS)
+def test_mptcp_that_no_one_takes_has_no_accept(world):
+    listener = world.server.listen(SERVER[4], PORT, protocol=socket.IPPROTO_MPTCP)
+    world.client.connect(SERVER[4], PORT, protocol=socket.IPPROTO_MPTCP)
+    eventually(lambda: "tcp-ulp-mptcp" in world.far.run("ss", "-ti", "state", "established"))
+    listener.close()
+    eventually(lambda: [e for e in world.outcomes() if (e.event, e.role) == ("close", "server")])
+    assert "accept" not in [event.event for event in world.outcomes()]
 
 
 def test_the_owner_outlives_its_process(world):
