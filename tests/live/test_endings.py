@@ -2,12 +2,9 @@
 
 import ctypes
 import socket
-import struct
 import time
 
-from tests.live.world import PORT, SERVER, both_versions, eventually, failing_with, only
-
-NO_LINGER = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+from tests.live.world import NO_LINGER, PORT, SERVER, both_versions, eventually, failing_with, only
 
 
 def closing(world, client, server):

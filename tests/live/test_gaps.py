@@ -2,7 +2,6 @@
 
 import os
 import socket
-import struct
 from contextlib import contextmanager
 
 import pytest
@@ -10,7 +9,7 @@ import pytest
 import cmtrace
 from tests.live import loads
 from tests.live.actors import Namespace
-from tests.live.world import PORT, SERVER, eventually, only
+from tests.live.world import NO_LINGER, PORT, SERVER, eventually, only
 
 pytestmark = pytest.mark.native
 
@@ -41,7 +40,7 @@ def finish(tracer):
 
 
 def reset(end):
-    end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    end.setsockopt(*NO_LINGER)
     end.close()
 
 

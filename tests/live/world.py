@@ -1,6 +1,8 @@
 """Two namespaces joined by a veth pair, with no way out, and a process in each."""
 
 import errno
+import socket
+import struct
 import time
 from collections import Counter
 from contextlib import contextmanager
@@ -18,6 +20,7 @@ LOOPBACK = {4: "127.0.0.1", 6: "::1"}
 BEYOND = {4: "198.51.100.7", 6: "2001:db8:1::7"}
 CALL_HOOKS = ("fentry", "kprobe", "syscall")
 FUNCTION_HOOKS = ("fentry", "kprobe")
+NO_LINGER = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 both_versions = pytest.mark.parametrize("ip", [4, 6], ids=["ipv4", "ipv6"])
 
