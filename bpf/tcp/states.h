@@ -236,6 +236,7 @@ INLINE void handle_state_change(struct sock *sk, int old, int new)
 	}
 }
 
+/* Looked up each time: keeping the pointer would take the frame past its 384 bytes. */
 INLINE void set_busy(bool value)
 {
 	volatile u64 *busy = map_single(state_change_busy);
