@@ -2,6 +2,7 @@
 
 import os
 import select
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -35,6 +36,8 @@ class Live:
         self._cause_tests = list(matching.cause_tests(filters))
         self._lost = 0
         self._stopping = False
+        # Keeps close() from taking the descriptor that stop() writes to. A handler may re-enter.
+        self._stop_lock = threading.RLock()
         self._ready: list[Batch] = []
         self._readers: dict[int, Callable[[], None]] = {}
         with ExitStack() as stack:
@@ -61,14 +64,16 @@ class Live:
         self.close()
 
     def close(self) -> None:
-        self._stopping = True
+        with self._stop_lock:
+            self._stopping = True
         self._resources.close()
 
     def stop(self) -> None:
         """Ends batches() once it has given all that is pending. Safe in a handler or a thread."""
-        if not self._stopping:
-            self._stopping = True
-            os.eventfd_write(self._wake, 1)
+        with self._stop_lock:
+            if not self._stopping:
+                self._stopping = True
+                os.eventfd_write(self._wake, 1)
 
     def watch(self, fd: int, on_readable: Callable[[], None]) -> None:
         """Has batches() serve another descriptor while it waits."""

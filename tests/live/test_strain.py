@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import subprocess
+import threading
 from collections import Counter
 
 import pytest
@@ -107,6 +108,19 @@ def test_a_deleted_namespace_leaves_no_entry(net):
         tracer.stop()
         kinds = Counter(event.event for event in tracer)
     assert kinds == made(1)
+
+
+def test_a_reader_that_ends_first_does_not_close_under_stop(net, monkeypatch):
+    def wake_late(fd, value, wake=os.eventfd_write):
+        reader.join(1)  # long enough for it to finish, unless stop() holds it back
+        wake(fd, value)
+
+    with cmtrace.trace(netns=[net.near.inode]) as tracer:
+        reader = threading.Thread(target=list, args=[tracer])
+        reader.start()
+        monkeypatch.setattr(os, "eventfd_write", wake_late)
+        tracer.stop()
+        eventually(lambda: not reader.is_alive())
 
 
 def test_nginx_under_wrk_has_no_failure_that_the_kernel_does_not_confirm(net, program, tmp_path):
