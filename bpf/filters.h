@@ -103,6 +103,14 @@ INLINE bool netns_wanted(u32 netns)
 	return !filtering(FILTER_NETNS) || number_listed(FILTER_NETNS, netns);
 }
 
+/* Stock verifiers forget that a byte-swapped port has 16 bits, while the compiler knows it and
+ * would drop a plain mask. The empty asm hides that from the compiler. */
+INLINE u32 filters_listing(const struct port_table *table, u64 port)
+{
+	asm volatile("" : "+r"(port));
+	return table->filters[port & 0xffff] << FILTER_PORT;
+}
+
 INLINE bool ports_wanted(u16 lport, u16 rport)
 {
 	u32 in_use = SETTINGS.filters & PORT_FILTERS;
@@ -111,8 +119,8 @@ INLINE bool ports_wanted(u16 lport, u16 rport)
 	if (!table)
 		return true;
 
-	u32 local = table->filters[lport] << FILTER_PORT & ~(1 << FILTER_RPORT);
-	u32 remote = table->filters[rport] << FILTER_PORT & ~(1 << FILTER_LPORT);
+	u32 local = filters_listing(table, lport) & ~(1 << FILTER_RPORT);
+	u32 remote = filters_listing(table, rport) & ~(1 << FILTER_LPORT);
 
 	return (local | remote) == (in_use & ~(1 << FILTER_EXCLUDE_PORT));
 }
