@@ -5,6 +5,10 @@
 
 #ifdef ENGINE_BCC
 
+/* BCC brings its own copy of <uapi/linux/bpf.h>, which lacks the types that a newer kernel's
+ * <linux/bpf.h> needs. Nothing here reads that header's structs, so it is kept out. */
+#define _LINUX_BPF_H
+
 /* The kernel's headers have a constant of this name, and still need it. */
 #include <linux/kernel.h>
 #undef READ
@@ -26,6 +30,20 @@ enum { READ };
 #define ONLY_WITH_BTF(...)
 #define KERNEL_ENUM(type, name) name
 #define FIELD_EXISTS(field) true
+
+/* BCC compiles for the first instruction set, where LLVM may refuse an atomic that gives a result.
+ * So this spells the instruction out: its opcode, two registers, an offset and the operation. */
+#define ATOMIC(operation, pointer, value)                                                   \
+	({                                                                                  \
+		u64 word_ = (value);                                                        \
+		asm volatile(".irp n,0,1,2,3,4,5,6,7,8,9\n .set .Lnumber_of_r\\n, \\n\n .endr\n" \
+			     ".byte 0xdb, .Lnumber_of_%0 * 16 + .Lnumber_of_%1\n"           \
+			     ".short 0\n .long " #operation                                 \
+			     : "+r"(word_) : "r"(pointer) : "memory");                      \
+		word_;                                                                      \
+	})
+#define fetch_and_add(pointer, value) ATOMIC(0x01, pointer, value)
+#define exchange(pointer, value) ATOMIC(0xe1, pointer, value)
 
 #else
 
@@ -93,6 +111,8 @@ HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 what);
 #define ONLY_WITH_BTF(...) __VA_ARGS__
 #define KERNEL_ENUM(type, name) __builtin_preserve_enum_value(*(enum type *)name, 1)
 #define FIELD_EXISTS(field) __builtin_preserve_field_info(field, 2)
+#define fetch_and_add(pointer, value) __sync_fetch_and_add(pointer, value)
+#define exchange(pointer, value) __sync_lock_test_and_set(pointer, value)
 
 char LICENSE[] SECTION("license") = "Dual BSD/GPL";
 

@@ -81,7 +81,7 @@ INLINE u64 next_conn_number(void)
 {
 	struct session *state = map_single(session);
 
-	return state ? __sync_fetch_and_add(&state->last_conn, 1) + 1 : 0;
+	return state ? fetch_and_add(&state->last_conn, 1) + 1 : 0;
 }
 
 /* A wake-up costs more than all the rest, and the reader looks on a timer anyway. So wake it only

@@ -180,7 +180,7 @@ INLINE void release(struct conn *conn, struct sock *sk, u64 returned_ns, int err
 {
 	struct held_record *entry = conn->holding ? map_find(held, &sk) : NULL;
 
-	if (!entry || __sync_fetch_and_add(&entry->claims, 1))
+	if (!entry || fetch_and_add(&entry->claims, 1))
 		return;
 
 	struct record *record = &entry->record;

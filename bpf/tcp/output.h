@@ -69,11 +69,9 @@ INLINE void add_to_tally(struct tally_key *key, u64 ns)
 	__sync_fetch_and_add(&tally->count, 1);
 	__sync_fetch_and_add(&tally->sum_ns, ns);
 
-	/* A retry needs another CPU to have raised this same bucket's maximum meanwhile. */
-	u64 max = tally->max_ns;
-
-	for (int tries = 0; tries < 4 && max < ns; tries++)
-		max = __sync_val_compare_and_swap(&tally->max_ns, max, ns);
+	/* If another CPU has raised the maximum meanwhile, its value goes back in the next round. */
+	for (int round = 0; round < 4 && tally->max_ns < ns; round++)
+		ns = exchange(&tally->max_ns, ns);
 }
 
 INLINE void count_record(struct record *record, struct tally_key *key)
@@ -133,9 +131,9 @@ INLINE bool folded(struct record *record, struct tally_key *key)
 		COUNT(lost);
 		return true;
 	}
-	if (__sync_fetch_and_add(&fold->seen, 1) < FOLD_BUDGET)
+	if (fetch_and_add(&fold->seen, 1) < FOLD_BUDGET)
 		return false;
-	if (!__sync_fetch_and_add(&fold->folded, 1))
+	if (!fetch_and_add(&fold->folded, 1))
 		fold->first = *record;
 
 	struct place *first = &fold->first.id.place;

@@ -139,7 +139,7 @@ INLINE void report_connect(struct record *record, struct conn *conn, struct sock
 
 INLINE bool claim_accept(struct conn *conn)
 {
-	return !__sync_fetch_and_add(&conn->accepts, 1);
+	return !fetch_and_add(&conn->accepts, 1);
 }
 
 /* Without call hooks the end of the handshake stands for the accept. With them, one that they

@@ -89,7 +89,8 @@ def compile_hooks(source: BpfObject, hooks: Sequence[Hook]) -> dict[str, str]:
     """Each program's instructions, from the cache where they are in it."""
     name, programs = source.name, [hook.program for hook in hooks]
     map_names = [*source.types.maps(), "settings"]
-    flags = ["-DENGINE_BCC", f"-DMACHINE_{MACHINE}", f"-I{SOURCES}", "-mcpu=v3", "-w"]
+    flags = ["-DENGINE_BCC", f"-DMACHINE_{MACHINE}", f"-I{SOURCES}", "-w", "-g0"]
+    flags += ["-fms-extensions"]  # Linux 6.19 needs it, and older BCCs do not pass it
     flags += [f"-DMAP_ID_{map_name}={number}" for number, map_name in enumerate(map_names)]
     flags += shlex.split(os.environ.get("CMTRACE_BCC_FLAGS", ""))
     cache, compiled = _cache_file(name, flags), {}
