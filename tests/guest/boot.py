@@ -1,43 +1,116 @@
 """Runs a command in an emulated guest with no network card.
 
-By hand: python -m tests.guest.boot 6.1 pytest tests/live/test_refusals.py
+By hand: python -m tests.guest.boot 6.1 python3 -m pytest tests/live/test_queues.py
 """
 
-import os
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-from tests.guest import kernels
+import click
 
-REPOSITORY = Path(__file__).resolve().parents[2]
+from tests.guest import project, systems
+
 # These save a quarter of the time under emulation. QEMU is slow at AVX, and translates a program
 # again for each address that it is loaded at.
-_CPU = "Nehalem"
 _KERNEL_FLAGS = "mitigations=off norandmaps init_on_alloc=0 rcupdate.rcu_expedited=1"
+_MACHINES = {
+    "x86_64": ("-M q35 -cpu Nehalem -vga none", "ttyS0"),
+    "aarch64": ("-M virt -cpu cortex-a72", "ttyAMA0"),
+}
+_DISK_MODULES = ("virtio_pci", "virtio_blk", "ext4")
+_FIRST_STAGE = f"""#!/bin/busybox sh
+for module in /modules/*; do busybox insmod "$module"; done
+busybox mount -t devtmpfs none /dev
+until [ -e /dev/vdb ]; do busybox sleep 0.1; done
+busybox mount -t ext4 /dev/vda /root
+busybox mount -t ext4 /dev/vdb /root{systems.PROJECT}
+busybox mount --move /dev /root/dev
+exec busybox switch_root /root /bin/sh {systems.PROJECT}/init
+"""
+_SECOND_STAGE = """
+export {variables}
+mount -t proc none /proc
+mount -t sysfs none /sys
+mount -t cgroup2 none /sys/fs/cgroup
+mount -t configfs none /sys/kernel/config 2>/dev/null || true
+mount -t securityfs none /sys/kernel/security
+mount -t tracefs none /sys/kernel/tracing
+mkdir /dev/pts && mount -t devpts none /dev/pts
+mount -t tmpfs none /run
+mount -t tmpfs none /tmp
+ln -s /proc/self/fd /dev/fd
+ip link set lo up
+cd {project}
+(setsid -w {command}; echo $? > results/status) </dev/null 2>&1 | cat
+sync
+busybox poweroff -f
+"""
 
 
-def boot(kernel, command, writable=None, **popen_options):
-    """The guest sees this machine's files, and can change only those under `writable`."""
-    kernels.unpack(kernel)
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin:/sbin"
-    variables = [f"PATH={path}", "CMTRACE_GUEST=1", "CI=true", "PYTHONDONTWRITEBYTECODE=1"]
-    options = ["--disable-kvm", "--force-9p", "--cpus", "1", "--memory", "2G", "--user", "root"]
-    options += ["--cwd", str(REPOSITORY), "--append", _KERNEL_FLAGS, f"--qemu-opts=-cpu {_CPU}"]
-    if writable:
-        options += ["--rwdir", str(writable)]
-    script = shlex.join(["env", *variables, *command])
-    return subprocess.Popen(
-        ["vng", "--run", kernel.image, *options, "--exec", script],
-        env=os.environ | {"PATH": path},
-        stdin=subprocess.PIPE,
-        **popen_options,
+def _make_initramfs(system, folder):
+    tree = folder / "initramfs"
+    for name in ("bin", "dev", "modules", "root"):
+        (tree / name).mkdir(parents=True)
+    shutil.copy(system.root / "bin/busybox", tree / "bin")
+    modprobe = ["modprobe", "-d", system.root, "-S", system.release, "--show-depends", "-a"]
+    steps = subprocess.check_output([*modprobe, *_DISK_MODULES], text=True).splitlines()
+    files = dict.fromkeys(step.split()[1] for step in steps if step.startswith("insmod"))
+    for number, file in enumerate(files):
+        shutil.copy(file, tree / f"modules/{number:02}-{Path(file).name}")
+    (tree / "init").write_text(_FIRST_STAGE)
+    (tree / "init").chmod(0o755)
+    archive = "find . | cpio --quiet -o -H newc > ../initramfs.cpio"
+    subprocess.run(archive, shell=True, cwd=tree, check=True)
+    return folder / "initramfs.cpio"
+
+
+def start(system, folder, command, cpus=1, kernel_flags="", **popen_options):
+    """The guest has the prepared checkout in `folder`/project. Its own disk never changes."""
+    variables = shlex.join(f"{name}={value}" for name, value in project.ENVIRONMENT.items())
+    (folder / "project/init").write_text(
+        _SECOND_STAGE.format(
+            variables=variables, project=systems.PROJECT, command=shlex.join(command)
+        )
     )
+    systems.make_disk(folder / "project", folder / "project.ext4", "256M")
+    board, console = _MACHINES[system.machine]
+    flags = f"console={console} loglevel=3 panic=-1 {_KERNEL_FLAGS} {kernel_flags}"
+    qemu = [f"qemu-system-{system.machine}", *board.split(), "-accel", "tcg", "-nic", "none"]
+    qemu += ["-smp", str(cpus), "-m", "3G", "-display", "none", "-serial", "stdio", "-no-reboot"]
+    qemu += ["-kernel", system.root / f"boot/vmlinuz-{system.release}", "-append", flags]
+    qemu += ["-initrd", _make_initramfs(system, folder)]
+    qemu += ["-drive", f"file={system.disk},format=raw,if=virtio,snapshot=on"]
+    qemu += ["-drive", f"file={folder}/project.ext4,format=raw,if=virtio,cache=unsafe"]
+    return subprocess.Popen(qemu, stdin=subprocess.DEVNULL, **popen_options)
+
+
+def fetch_results(folder):
+    """Copies what the guest left to `folder`/results. Gives the command's status, if it ended."""
+    dump = ["debugfs", "-R", "rdump results .", "project.ext4"]
+    subprocess.run(dump, cwd=folder, check=True, capture_output=True)
+    status = folder / "results/status"
+    return int(status.read_text()) if status.exists() else None
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--cpus", default=1)
+@click.option("--kernel-flags", default="")
+@click.argument("name", type=click.Choice([n for n, s in systems.SYSTEMS.items() if s.boots]))
+@click.argument("command", nargs=-1, required=True)
+def main(cpus, kernel_flags, name, command):
+    system = systems.SYSTEMS[name]
+    systems.build(system)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        project.prepare(system, folder / "project")
+        start(system, folder, command, cpus, kernel_flags).wait()
+        status = fetch_results(folder)
+    sys.exit("the guest died" if status is None else status)
 
 
 if __name__ == "__main__":
-    by_series = {kernel.series: kernel for kernel in kernels.offered()}
-    if len(sys.argv) < 3 or sys.argv[1] not in by_series:
-        sys.exit(f"usage: python -m tests.guest.boot {'|'.join(by_series)} COMMAND...")
-    sys.exit(boot(by_series[sys.argv[1]], sys.argv[2:], os.environ.get("WRITABLE")).wait())
+    main()

@@ -1,0 +1,62 @@
+"""A copy of this checkout for one guest, with all compiled that the guest would be slow at."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from tests.guest.systems import PROJECT, compile_python
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+ENVIRONMENT = {
+    "PATH": "/usr/bin:/usr/sbin",
+    "HOME": "/root",
+    "LANG": "C.UTF-8",
+    "CMTRACE_GUEST": "1",
+    "CACHE_DIRECTORY": f"{PROJECT}/bcc",
+    "KEEP": f"{PROJECT}/results",
+}
+#: Enters the root $1 with the checkout $2. The headers in the root $3, of the release $4, look
+#: like the running kernel's, as those are what BCC seeks.
+_ENTER = f"""
+root=$1 modules=$1/lib/modules/$(uname -r)
+mount --bind "$2" "$root{PROJECT}"
+mount --bind "$3/usr/src" "$root/usr/src"
+links=$(cd "$3/lib/modules/$4" && find . -maxdepth 1 -type l -printf '%P=%l\\n')
+for folder in dev lib/modules tmp; do mount -t tmpfs none "$root/$folder"; done
+mknod "$root/dev/null" c 1 3
+mount -t proc none "$root/proc"
+mkdir "$modules"
+for link in $links; do ln -s "${{link#*=}}" "$modules/${{link%%=*}}"; done
+shift 4
+exec chroot "$root" env -C {PROJECT} "$@"
+"""
+
+
+def copy_to(folder):
+    ignored = shutil.ignore_patterns("__pycache__")
+    for name in ("cmtrace", "deploy", "docs", "tests"):
+        shutil.copytree(REPOSITORY / name, folder / name, ignore=ignored)
+    for name in ("README.md", "pyproject.toml"):
+        shutil.copy(REPOSITORY / name, folder)
+    (folder / "results").mkdir()
+
+
+def run_natively(system, folder, command, headers=None):
+    """Runs a program of an x86-64 system on this machine's kernel, at full speed."""
+    headers = headers or system
+    places = [system.root, folder, headers.root, headers.release]
+    variables = [f"{name}={value}" for name, value in ENVIRONMENT.items()]
+    command = ["unshare", "--mount", "sh", "-ec", _ENTER, "sh", *places, "-i", *variables, *command]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    return result.stdout
+
+
+def prepare(system, folder):
+    copy_to(folder)
+    if system.architecture != "amd64":
+        compile_python(system, folder, PROJECT)
+        return
+    run_natively(system, folder, ["python3", "-m", "compileall", "-q", "cmtrace"])
+    run_natively(system, folder, ["python3", "-m", "pytest", "--co", "-q", "tests/live", "tests/rdma"])
+    run_natively(system, folder, ["python3", "-m", "tests.guest.precompile"])

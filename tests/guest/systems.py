@@ -1,0 +1,148 @@
+"""The systems that users run: each a Debian suite with its own kernel, libbpf, BCC and Python."""
+
+import fcntl
+import hashlib
+import re
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.guest import debian
+
+_BCC = ["base-files", "coreutils", "dash", "libc-bin", "python3", "python3-bpfcc"]
+_TOOLS = """
+    base-passwd bash bpftool busybox-static curl grep ibverbs-providers iproute2 kmod mount
+    ncurses-base nftables nginx rdmacm-utils tmux util-linux
+"""
+_PYTHON_PACKAGES = "click msgspec prometheus-client pytest pytest-rerunfailures rich tabulate"
+#: Where a guest has this checkout.
+PROJECT = "/opt/cmtrace"
+_LAUNCHER = "#!/usr/bin/python3\nfrom cmtrace.cli import main\nmain()\n"
+
+
+class System(NamedTuple):
+    name: str
+    suite: str
+    architecture: str = "amd64"
+    #: Other suites, whose kernel is taken if it is newer.
+    newer_kernels: tuple[str, ...] = ()
+    #: Otherwise it has no kernel, and serves only for its BCC.
+    boots: bool = True
+
+    @property
+    def machine(self):
+        return {"amd64": "x86_64", "arm64": "aarch64"}[self.architecture]
+
+    @property
+    def folder(self):
+        return debian.CACHE / self.name
+
+    @property
+    def root(self):
+        return self.folder / "root"
+
+    @property
+    def disk(self):
+        return self.folder / "root.ext4"
+
+    @property
+    def release(self):
+        (modules,) = (self.root / "lib/modules").iterdir()
+        return modules.name
+
+
+SYSTEMS = {
+    system.name: system
+    for system in (
+        System("6.1", "bookworm"),
+        System("6.12", "trixie"),
+        System("newest", "sid", newer_kernels=("trixie-backports",)),
+        System("arm64", "bookworm", "arm64"),
+        # Ubuntu 22.04 has the same BCC 0.18, and a libbpf as old.
+        System("bullseye", "bullseye", boots=False),
+    )
+}
+
+
+def _kernel(system):
+    """The archive, and the packages of the kernel and its headers without the compiler."""
+    meta = f"linux-image-{system.architecture}"
+    suites = (system.suite, *system.newer_kernels)
+    source = debian.newest([debian.archive(each, system.architecture) for each in suites], meta)
+    (image,) = [name for name in source.dependencies(meta) if name.startswith("linux-image-")]
+    packages = [image, image.replace("-image-", "-headers-")]
+    parts = re.compile(r"linux-(base|binary|modules|headers)-\d")
+    packages += [part for each in packages for part in source.dependencies(each) if parts.match(part)]
+    return source, sorted({f"{name}={source.version(name)}" for name in packages})
+
+
+def make_disk(folder, disk, size):
+    """The file is sparse, so only what is in it takes room."""
+    options = ["-q", "-t", "ext4", "-O", "^has_journal,^metadata_csum", "-d", folder]
+    subprocess.run(["mke2fs", *options, disk, size], check=True, stdout=subprocess.DEVNULL)
+
+
+def _install_python_packages(system, wheels):
+    version = (system.root / "usr/bin/python3").readlink().name.removeprefix("python")
+    site = system.root / f"usr/local/lib/python{version}/dist-packages"
+    pip = [sys.executable, "-m", "pip", "install", "-qq", "--only-binary=:all:", "--no-compile"]
+    pip += [f"--platform=manylinux{age}_{system.machine}" for age in ("2014", "_2_28")]
+    subprocess.run([*pip, "--python-version", version, "--target", site, *wheels], check=True)
+    (site / "cmtrace.pth").write_text(f"{PROJECT}\n")
+    (system.root / "usr/bin/cmtrace").write_text(_LAUNCHER)
+    (system.root / "usr/bin/cmtrace").chmod(0o755)
+
+
+def compile_python(system, folder, seen_at):
+    """A guest would be slow at it. Bytecode does not depend on the architecture."""
+    command = ["/usr/bin/python3", "-m", "compileall", "-qq", "-x", "/test/"]
+    if system.architecture == "amd64":
+        subprocess.run(["chroot", system.root, *command, seen_at])
+    else:
+        subprocess.run([*command, "-d", seen_at, folder])
+
+
+def _make_bootable(system, wheels):
+    """Does the little that the guests need of the packages' own scripts."""
+    root = system.root
+    for name in ("passwd", "group"):
+        shutil.copy(root / f"usr/share/base-passwd/{name}.master", root / "etc" / name)
+    (root / "etc/hosts").write_text("127.0.0.1 localhost\n")
+    if not (image := root / f"boot/vmlinuz-{system.release}").exists():
+        shutil.copy(root / "lib/modules" / system.release / "vmlinuz", image)
+    subprocess.run(["depmod", "-b", root, system.release], check=True)
+    _install_python_packages(system, wheels)
+    for folder in (*root.glob("usr/lib/python3*"), *root.glob("usr/local/lib/python3*")):
+        compile_python(system, folder, f"/{folder.relative_to(root)}")
+    make_disk(root, system.disk, "4G")
+
+
+def build(system):
+    """Only when Debian, or the recipe here, has changed."""
+    debian.CACHE.mkdir(parents=True, exist_ok=True)
+    with (debian.CACHE / f"{system.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        programs = debian.archive(system.suite, system.architecture)
+        parts = [(programs, programs.closure(_BCC + _TOOLS.split() * system.boots))]
+        parts += [_kernel(system)] if system.boots else []
+        wheels = [f"{name}=={metadata.version(name)}" for name in _PYTHON_PACKAGES.split()]
+        recipe = [Path(file).read_text() for file in (__file__, debian.__file__)]
+        contents = repr([recipe, wheels, [packages for _, packages in parts]])
+        stamp = system.folder / hashlib.sha256(contents.encode()).hexdigest()
+        if stamp.exists():
+            return
+
+        shutil.rmtree(system.folder, ignore_errors=True)
+        for name in ("bin", "lib", "lib64", "sbin"):
+            (system.root / "usr" / name).mkdir(parents=True)
+            (system.root / name).symlink_to(f"usr/{name}")
+        for source, packages in parts:
+            source.unpack(packages, system.root)
+        for name in ("dev", "proc", "sys", "run", "lib/modules", PROJECT[1:]):
+            (system.root / name).mkdir(parents=True, exist_ok=True)
+        if system.boots:
+            _make_bootable(system, wheels)
+        stamp.touch()
