@@ -142,9 +142,11 @@ char LICENSE[] SECTION("license") = "Dual BSD/GPL";
 #if defined(MACHINE_x86_64)
 #define ARGUMENT_REGISTER(n) ((n) < 4 ? 14 - (n) : 13 - (n))
 #define RESULT_REGISTER 10
+#define RETURN_ADDRESS(registers) READ(*(u64 *)(registers)[19]) /* on top of the stack */
 #elif defined(MACHINE_aarch64)
 #define ARGUMENT_REGISTER(n) (n)
 #define RESULT_REGISTER 0
+#define RETURN_ADDRESS(registers) (registers)[30]
 #else
 #error "cmtrace runs on x86-64 and arm64"
 #endif
@@ -154,6 +156,8 @@ char LICENSE[] SECTION("license") = "Dual BSD/GPL";
 #define ARG(n) (((volatile u64 *)ctx)[in_registers ? ARGUMENT_REGISTER(n) : first_word + (n)])
 #define RESULT_WORD (((volatile u64 *)ctx)[in_registers ? RESULT_REGISTER : first_word])
 #define RESULT ((int)RESULT_WORD)
+/* At a function's entry, the address that it will return to. Only a kprobe knows; others give 1. */
+#define CALLER (in_registers ? RETURN_ADDRESS((volatile u64 *)ctx) : 1)
 
 /* A result of 0 would hide the event from perf's other users. Tracing programs must give 0. */
 #define PROGRAM(section, name, registers, word, result, ...)          \

@@ -30,7 +30,7 @@ struct cred { kuid_t uid; };
 struct signal_struct { atomic_t live; };
 struct sched_info { u64 run_delay; };
 
-struct kernfs_node { u64 id; };
+struct kernfs_node { u64 id; const char *name; };
 struct cgroup_root { int hierarchy_id; };
 struct cgroup_subsys_state { struct cgroup *cgroup; struct cgroup_subsys_state *parent; };
 struct cgroup {

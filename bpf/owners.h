@@ -206,8 +206,28 @@ INLINE void on_cgroup_change(struct cgroup *cgroup, const char *text, bool made)
 		COUNT(untracked);
 }
 
+/* Tracepoints give a cgroup's path as the host sees it, which a tracer in a cgroup namespace cannot
+ * learn from /proc. So it climbs the tree by requests, starting with NULL for its own cgroup. Each
+ * leaves the name under the id 0, and answers with the parent. */
+INLINE void on_cgroup_name_request(struct cgroup *given)
+{
+	struct css_set *own = READ(running_task()->cgroups);
+	struct cgroup *cgroup = given ?: READ(own->dfl_cgrp);
+	struct cgroup_subsys_state *parent = READ(cgroup->self.parent);
+	struct kernfs_node *node = READ(cgroup->kn);
+	struct cgroup_path *name = map_single(path_scratch);
+	u64 id = 0;
+
+	if (!name)
+		return;
+	bpf_probe_read_kernel_str(name->text, sizeof(name->text), READ(node->name));
+	map_store(cgroup_paths, &id, name, BPF_ANY);
+	answer((u64)READ(parent->cgroup));
+}
+
 /* Each protocol's object carries these, and the loader attaches them from the first. */
 #define OWNER_PROGRAMS                                                                       \
+	ON_REQUEST(cgroup_name, on_cgroup_name_request((void *)ARG(0)))                      \
 	ON_TRACEPOINT(sched_process_fork, on_fork((void *)ARG(0), (void *)ARG(1)))           \
 	ON_TRACEPOINT(sched_process_exit, on_exit((void *)ARG(0)))                           \
 	ON_TRACEPOINT(cgroup_mkdir, on_cgroup_change((void *)ARG(0), (void *)ARG(1), true))  \

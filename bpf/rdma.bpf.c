@@ -19,6 +19,7 @@ ON_ENTRY(cm_queue_work_unlock, sight_cm_id(AT_cm_queue_work_unlock, PTR(0), fals
 ON_CM_CALL(ib_cm_listen, 2)
 ON_CM_CALL(ib_send_cm_req, 2)
 ON_CM_CALL(ib_send_cm_mra, 4)
+ON_CM_CALL(ib_prepare_cm_mra, 1)
 ON_CM_CALL(ib_send_cm_rej, 6)
 ON_CM_CALL(ib_send_cm_rep, 2)
 ON_CM_CALL(ib_send_cm_rtu, 3)

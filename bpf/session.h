@@ -20,6 +20,7 @@ struct settings {
 	u32 filters; /* a bit for each enum filter */
 	u64 slow_ns;
 	u32 pid_namespace; /* the tracer's, or 0 for the initial one */
+	s32 canary;        /* the bad argument by which the tracer marks calls of its own */
 	u8 only_failed;
 	u8 only_problems;
 	u8 ip_version;
@@ -45,7 +46,8 @@ struct session {
 	u64 lost;      /* events that passed the filters and found no room */
 	u64 untracked; /* entries that a full map refused */
 	u64 rescued;   /* skipped runs that a stand-in program made up for */
-	u64 gaps;      /* times that a socket had changed state unseen */
+	u64 gaps;      /* times that a socket had changed state, or a call had returned, unseen */
+	u64 answer;    /* to what the tracer last asked, by a request or a marked system call */
 };
 DEFINE_MAP(session, ARRAY, 1, u32, struct session);
 
@@ -75,6 +77,14 @@ DEFINE_MAP(blank, ARRAY, 1, u32, struct blank);
 INLINE bool kind_wanted(enum kind kind)
 {
 	return SETTINGS.kinds >> kind & 1;
+}
+
+INLINE void answer(u64 value)
+{
+	struct session *state = map_single(session);
+
+	if (state)
+		state->answer = value;
 }
 
 INLINE u64 next_conn_number(void)

@@ -24,6 +24,8 @@ PathName = str | os.PathLike[str]
 
 
 class Source(Protocol):
+    notes: list[str]
+
     def batches(self, interval_ns: int | None, duration_ns: int | None) -> Iterator[Batch]: ...
     def stop(self) -> None: ...
     def close(self) -> None: ...
@@ -51,6 +53,11 @@ class Events(Generic[S]):
 
     def __next__(self) -> Event:
         return next(self._events)
+
+    @property
+    def notes(self) -> list[str]:
+        """What a live trace cannot see on this host: the sentences of the command's banner."""
+        return list(self.source.notes)
 
     def stop(self) -> None:
         """Ends the iteration once what is pending is given. Safe in a thread or signal handler."""
@@ -83,13 +90,17 @@ class Events(Generic[S]):
 
 
 def open_trace(
-    filters: Filters, options: Options, duration_ns: int | None = None, count: int | None = None
+    filters: Filters,
+    options: Options,
+    duration_ns: int | None = None,
+    count: int | None = None,
+    tell: Callable[[str], None] = lambda _: None,
 ) -> "Events[Live]":
     if filters.since_ns or filters.until_ns:
         raise BadValue("it applies to recordings only: add --read, or use --duration", "since")
     from cmtrace.live import Live
 
-    return Events(Live(filters, options), duration_ns, count)
+    return Events(Live(filters, options, tell), duration_ns, count)
 
 
 def open_recordings(

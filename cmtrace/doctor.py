@@ -2,17 +2,25 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import cache
 from typing import NamedTuple
 
+from cmtrace import values
 from cmtrace.errors import Unavailable
 from cmtrace.events import KINDS
 from cmtrace.filters import Filters
-from cmtrace.kernel import bcc, libbpf, privileges
+from cmtrace.kernel import blind_spots, cgroups, libbpf, privileges, verifier
 from cmtrace.kernel.btf import KERNEL_BTF
+from cmtrace.kernel.session import Session
 from cmtrace.live import Live
-from cmtrace.options import HOOKS, Options
+from cmtrace.options import HOOKS, Counting, Options
+from cmtrace.output import say
+from cmtrace.rdma import tracer as rdma
+from cmtrace.tcp import tracer as tcp
 
 TRACING = "tracing"
+_PLANS = {"tcp": tcp.plan, "rdma": rdma.plan}
 
 
 class Finding(NamedTuple):
@@ -20,6 +28,10 @@ class Finding(NamedTuple):
     available: bool
     reason: str
     remedy: str | None = None
+
+
+#: Each try would repeat it.
+_tell = cache(say)
 
 
 def _refused(check: str, error: Unavailable) -> Finding:
@@ -43,39 +55,60 @@ def _btf() -> str:
     return str(KERNEL_BTF)
 
 
-def _bcc() -> str:
-    bcc.Bcc()
-    bcc.run_compiler("", [], [])
-    return f"headers in {bcc.headers()}"
+def _unseen(check: str, spot: blind_spots.BlindSpot) -> Finding:
+    return Finding(check, False, str(spot), spot.remedy)
 
 
-def _probe(check: str, proto: str, hooks: str) -> list[Finding]:
-    filters = Filters(pid=(os.getpid(),), children=False, proto=(proto,), events=KINDS)
-    options = Options(hooks=hooks, paused=True, buffer_size=1 << 16, max_connections=1 << 12)
+def _every_filter(proto: str) -> Filters:
+    """They let through nothing but what this process does."""
+    ports, anywhere = (range(1, 2),), (values.network("::/0"),)
+    return Filters(
+        pid=(os.getpid(),), children=False, comm=(b"cmtrace",), uid=(0,), netns=(1,),
+        cgroup=("/",) if cgroups.mount_point() else (), ip_version=6,
+        port=ports, lport=ports, rport=ports, exclude_port=ports,
+        addr=anywhere, laddr=anywhere, raddr=anywhere, proto=(proto,), events=KINDS,
+    )  # fmt: skip
+
+
+def _probe(check: str, proto: str, hooks: str, engine: str = "auto") -> list[Finding]:
+    """Each setting gives the verifier other code. So this attaches the probes with every filter
+    and kind of event, and has them verified as a plain `trace` and as `top` would load them."""
+    options = Options(engine=engine, hooks=hooks, paused=True)
     try:
-        with Live(filters, options) as live:
-            tracer = live.tracers[0]
+        with Live(_every_filter(proto), options.but(phases=None, ancestors=True), _tell) as live:
+            (tracer,) = live.tracers
             attached = (
                 f"{len(tracer.probes.attached)} probes attach with {live.session.engine.name}"
             )
             findings = [Finding(check, True, "; ".join([attached, *tracer.notes]))]
-            for hook, error in tracer.probes.skipped.items():
-                reason = f"{error.reason}, so this goes unseen: {hook.without}"
-                findings.append(Finding(f"  {hook.target}", False, reason))
-            return findings
+            findings += [_unseen(f"  {spot.check}", spot) for spot in tracer.blind_spots()]
+        for usual in (options, options.but(counting=Counting((), timing=True), phases=None)):
+            with closing(Session(Filters(), usual, _tell)) as session:
+                session.verify(_PLANS[proto](session, tracer.hooks))
     except Unavailable as error:
         return [_refused(check, error)]
+    return findings
 
 
-def examine() -> Iterator[Finding]:
+def _examine_host() -> Iterator[Finding]:
     yield Finding("kernel", True, f"Linux {os.uname().release} on {os.uname().machine}")
     yield (privileged := _attempt("privileges", _privileges))
     for name, adds in privileges.ADDS.items() if privileged.available else ():
         if name not in privileges.held():
             yield Finding(name, False, f"it would add {adds}", f"grant {name}, or run as root")
+    if (lockdown := _attempt("lockdown", verifier.require_no_lockdown)).reason == "integrity":
+        yield lockdown._replace(reason="its integrity mode allows tracing")
+    elif not lockdown.available:
+        yield lockdown
+    partial = [_unseen(spot.check, spot) for spot in blind_spots.of_cgroups()]
+    yield from partial or [Finding("cgroups", True, f"cgroup2 at {cgroups.mount_point()}")]
     yield _attempt("BTF", _btf)
     yield _attempt("libbpf", lambda: libbpf.library().libbpf_version_string().decode())
-    yield _attempt("BCC", _bcc)
+
+
+def examine() -> Iterator[Finding]:
+    yield from _examine_host()
+    yield _probe("BCC", "tcp", "auto", "bcc")[0]
 
     tried = {}
     for hooks in HOOKS[1:]:

@@ -22,5 +22,9 @@ class Unavailable(CmtraceError):
         self.remedy = remedy
 
 
+class ProbeBug(Unavailable):
+    """The probes do not fit this kernel, which is cmtrace's fault and not the host's."""
+
+
 class RecordingWarning(UserWarning):
     """A recording is cut short or has a damaged line. Its whole events are still read."""

@@ -5,23 +5,31 @@ import select
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from operator import attrgetter
 
 from cmtrace import matching
 from cmtrace.batch import Backlog, Batch, Health
 from cmtrace.errors import Unavailable
-from cmtrace.events import NS_PER_S, Lost, make
+from cmtrace.events import NS_PER_S, PROTOCOLS, Lost, make
 from cmtrace.filters import Filters
+from cmtrace.kernel import modules
+from cmtrace.kernel.blind_spots import of_capabilities, of_cgroups
+from cmtrace.kernel.btf import KernelBtf
 from cmtrace.kernel.session import Session
 from cmtrace.kernel.syscalls import wait_for_running_programs
 from cmtrace.options import Options
+from cmtrace.rdma import PRIVATE_STRUCTS
+from cmtrace.tcp.hooks import MODULES as TCP_MODULES
 from cmtrace.tcp.tracer import TcpTracer
 from cmtrace.tracer import Tracer
 
 POLL_NS = 100_000_000
 SWEEP_NS = NS_PER_S
-_RDMA_MODULE = "/sys/module/ib_cm"
+
+
+def _has_rdma() -> bool:
+    return bool(modules.instance("ib_cm")) or KernelBtf().mentions(PRIVATE_STRUCTS["ib_cm"])
 
 
 class Live:
@@ -30,9 +38,15 @@ class Live:
     #: As for recordings: how many runs the events come from.
     runs = 1
 
-    def __init__(self, filters: Filters, options: Options) -> None:
+    def __init__(
+        self, filters: Filters, options: Options, tell: Callable[[str], None] = lambda _: None
+    ) -> None:
+        """`tell` is given what cannot wait for the notes, such as that BCC is compiling."""
         self.tracers: list[Tracer] = []
+        #: What this trace cannot see, or what it costs. It grows if a module is loaded.
         self.notes: list[str] = []
+        self._arrivals = modules.Arrivals([*TCP_MODULES, *PRIVATE_STRUCTS])
+        self._look_at = 0
         self._cause_tests = list(matching.cause_tests(filters))
         self._lost = 0
         self._stopping = False
@@ -41,19 +55,23 @@ class Live:
         self._ready: list[Batch] = []
         self._readers: dict[int, Callable[[], None]] = {}
         with ExitStack() as stack:
-            self.session = Session(filters, options)
+            self.session = Session(filters, options, tell)
             stack.callback(self.session.close)
             self._poller = stack.enter_context(select.epoll())
             self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             stack.callback(os.close, self._wake)
             self._poller.register(self._wake, select.EPOLLIN | select.EPOLLET)
-            for tracer in self._open_tracers(filters):
-                stack.callback(tracer.close)
-                self.tracers.append(tracer)
-                self.notes += tracer.notes
-                # Edge-triggered, so that a ring with a few records in it does not end the wait.
-                self._poller.register(tracer.ring.fd, select.EPOLLIN | select.EPOLLET)
+            self._resources = stack
+            if "tcp" in (filters.proto or PROTOCOLS) and not filters.device:
+                self._add(TcpTracer(self.session))
+            if "rdma" in filters.proto or filters.device:
+                self._add_rdma()
+            elif not filters.proto and _has_rdma():
+                with self._noting("RDMA is not traced"):
+                    self._add_rdma()
             self._resources = stack.pop_all()
+        self._host_notes = [*map(str, (*of_capabilities(), *of_cgroups()))]
+        self._gather_notes()
         self.started = self.session.clock.now()
         self.session.state.enabled = not options.paused
 
@@ -141,6 +159,7 @@ class Live:
     def pending(self) -> Iterator[Batch]:
         """What the rings hold now, in at least one batch. Later records cannot prolong it."""
         self.session.clock.follow_steps()
+        self._hook_new_modules()
         due = [(tracer.ring, tracer.ring.produced()) for tracer in self.tracers]
         while True:
             batch = Batch()
@@ -155,20 +174,49 @@ class Live:
             self._lost += lost
             yield Batch([make(Lost, time=self.session.clock.now(), ok=False, count=lost)])
 
-    def _open_tracers(self, filters: Filters) -> Iterator[Tracer]:
-        wanted = filters.proto or ("tcp", "rdma")
-        rdma_named = "rdma" in filters.proto or bool(filters.device)
-        if "tcp" in wanted and not filters.device:
-            yield TcpTracer(self.session)
-        if rdma_named or ("rdma" in wanted and os.access(_RDMA_MODULE, os.F_OK)):
-            from cmtrace.rdma.tracer import RdmaTracer
+    def _add(self, tracer: Tracer) -> None:
+        self._resources.callback(tracer.close)
+        self.tracers.append(tracer)
+        # Edge-triggered, so that a ring with a few records in it does not end the wait.
+        self._poller.register(tracer.ring.fd, select.EPOLLIN | select.EPOLLET)
 
-            try:
-                yield RdmaTracer(self.session)
-            except Unavailable as error:
-                if rdma_named:
-                    raise
-                self.notes.append(f"RDMA is not traced: {error}")
+    def _add_rdma(self) -> None:
+        from cmtrace.rdma.tracer import RdmaTracer
+
+        self._add(RdmaTracer(self.session))
+
+    @contextmanager
+    def _noting(self, loss: str) -> Iterator[None]:
+        """What fails in the block does not end the trace."""
+        try:
+            yield
+        except Unavailable as error:
+            self._note(f"{loss}: {error}")
+
+    def _note(self, *notes: str) -> None:
+        self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
+
+    def _gather_notes(self) -> None:
+        for tracer in self.tracers:
+            self._note(*tracer.notes, *map(str, tracer.blind_spots()))
+        self._note(*self.session.notes, *self._host_notes)
+
+    def _hook_new_modules(self) -> None:
+        if self._stopping or (now := time.monotonic_ns()) < self._look_at:
+            return
+        self._look_at = now + POLL_NS // 2
+        hooked = list(self.tracers)
+        for name in self._arrivals.since_last_look():
+            for tracer in hooked:
+                if (name in TCP_MODULES) == isinstance(tracer, TcpTracer):
+                    with self._noting(f"{name} was loaded, and is not traced"):
+                        tracer.hook_module(name)
+            only_tcp = all(isinstance(tracer, TcpTracer) for tracer in self.tracers)
+            if name == "ib_cm" and only_tcp and not self.session.filters.proto:
+                with self._noting("RDMA is not traced"):
+                    self._add_rdma()
+                    self._note("ib_cm was loaded, so RDMA is traced from now on")
+            self._gather_notes()
 
     def _wait(self, until_ns: int) -> None:
         crowded = any(tracer.ring.crowded() for tracer in self.tracers)

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from cmtrace.batch import Batch
+from cmtrace.kernel.blind_spots import BlindSpot
 from cmtrace.kernel.probes import Probes
 from cmtrace.kernel.ring import Ring
 
@@ -13,10 +14,16 @@ class Tracer(Protocol):
     name: str
     #: The choice of --hooks that is in use.
     hooks: str
-    #: Sentences for the banner: what this run cannot see, or what it costs.
+    #: Sentences for the banner: what these hooks and this engine cannot see, or what they cost.
     notes: list[str]
     probes: Probes
     ring: Ring
+
+    def blind_spots(self) -> list[BlindSpot]:
+        """What these hooks would show on another kernel, or with more privilege."""
+
+    def hook_module(self, name: str) -> None:
+        """A module has been loaded, or loaded again, since the probes were attached."""
 
     def read(self, batch: Batch) -> None:
         """Adds one read of the ring. Called several times a second, even if the ring is empty."""

@@ -25,6 +25,8 @@ INLINE void open_call(enum site site, void *object)
 	struct call_key key = this_call(site);
 	struct open_call call = { (u64)object, 0 };
 
+	if (map_find(rdma_calls, &key)) /* the thread's last such call returned unseen */
+		COUNT(gaps);
 	if (map_store(rdma_calls, &key, &call, BPF_ANY))
 		COUNT(untracked);
 }

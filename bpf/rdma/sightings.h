@@ -14,6 +14,7 @@ enum site {
 	AT_ib_cm_listen,
 	AT_ib_send_cm_req,
 	AT_ib_send_cm_mra,
+	AT_ib_prepare_cm_mra,
 	AT_ib_send_cm_rej,
 	AT_ib_send_cm_rep,
 	AT_ib_send_cm_rtu,

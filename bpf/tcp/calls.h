@@ -31,6 +31,14 @@ INLINE void enter_call(enum depth depth, struct sock *sk, const void *address)
 	struct call_key key = { bpf_get_current_pid_tgid(), depth };
 	struct call call = { bpf_ktime_get_ns(), sk, address };
 
+	if (!map_store(calls, &key, &call, BPF_NOEXIST))
+		return;
+
+	/* The thread's last call is still here, so its return went unseen. */
+	struct call *last = map_find(calls, &key);
+
+	if (last && last->sk && as_tcp(last->sk) && in_wanted_netns(last->sk))
+		COUNT(gaps);
 	map_store(calls, &key, &call, BPF_ANY);
 }
 
@@ -222,7 +230,7 @@ INLINE void on_connect_return(enum depth depth, int result)
 /* Runs in the task that takes the connection. It may have been reset while it waited. */
 INLINE void on_accepted(struct sock *sk)
 {
-	struct conn *conn = sk ? find_conn(sk) ?: adopt(sk, TCP_ESTABLISHED) : NULL;
+	struct conn *conn = sk ? find_own_conn(sk, state_of(sk)) ?: adopt(sk, TCP_ESTABLISHED) : NULL;
 	u64 now = bpf_ktime_get_ns();
 	struct record record;
 

@@ -213,7 +213,8 @@ INLINE bool count_gap(const struct conn *conn, int state)
 {
 	bool gap = conn->state && conn->state != state;
 
-	if (gap)
+	/* Every listener has an entry, but one that the filters hide has no events to miss. */
+	if (gap && (conn->state != TCP_LISTEN || netns_wanted(conn->place.netns)))
 		COUNT(gaps);
 	return gap;
 }
@@ -222,6 +223,19 @@ INLINE void forget_conn(struct conn *conn, struct sock *sk)
 {
 	count_gap(conn, TCP_CLOSE);
 	map_delete(conns, &sk);
+}
+
+/* A socket whose end and whose successor's birth were both skipped leaves an entry that is closed,
+ * though the socket at its address is not. `state` is that socket's. */
+INLINE struct conn *find_own_conn(struct sock *sk, int state)
+{
+	struct conn *conn = find_conn(sk);
+
+	if (!conn || conn->state != TCP_CLOSE || state == TCP_CLOSE)
+		return conn;
+	COUNT(gaps);
+	map_delete(conns, &sk);
+	return NULL;
 }
 
 INLINE void on_destroy(struct sock *sk)

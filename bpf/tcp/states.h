@@ -2,8 +2,8 @@
 #pragma once
 #include "endings.h"
 
-/* Whether on_state_change is running on this CPU. */
-DEFINE_MAP(state_change_busy, PERCPU_ARRAY, 1, u32, u64);
+/* The change that was last handled on this CPU: the socket's address plus its new state. */
+DEFINE_MAP(last_change, PERCPU_ARRAY, 1, u32, u64);
 
 /* SYN_SENT and LISTEN are set in the caller's own context: the only changes where `current` tells. */
 INLINE void own_by_caller(struct conn *conn, struct sock *sk)
@@ -199,15 +199,15 @@ INLINE void follow_state(struct conn *conn, int old, int new)
 	conn->state = new;
 }
 
-INLINE void handle_state_change(struct sock *sk, int old, int new)
+INLINE void on_state_change(struct sock *sk, int old, int new)
 {
 	/* MPTCP's own socket changes state too; its subflows are the connections. */
 	if (old == new || READ(sk->sk_protocol) != IPPROTO_TCP)
 		return;
 
-	struct conn *conn = find_conn(sk);
-	struct record record;
 	bool cloned = old == TCP_LISTEN && new == TCP_SYN_RECV;
+	struct conn *conn = find_own_conn(sk, cloned ? TCP_CLOSE : old);
+	struct record record;
 	bool listen_failed = old == TCP_LISTEN && !cloned &&
 			     !has_flag(sk, KERNEL_ENUM(sock_flags, SOCK_RCU_FREE));
 
@@ -236,30 +236,34 @@ INLINE void handle_state_change(struct sock *sk, int old, int new)
 	}
 }
 
-/* Looked up each time: keeping the pointer would take the frame past its 384 bytes. */
-INLINE void set_busy(bool value)
+INLINE u64 swap_last_change(u64 change)
 {
-	volatile u64 *busy = map_single(state_change_busy);
+	u64 *last = map_single(last_change), earlier = last ? *last : 0;
 
-	if (busy)
-		*busy = value;
+	if (last)
+		*last = change;
+	return earlier;
 }
 
-INLINE void on_state_change(struct sock *sk, int old, int new)
+INLINE void note_state_change(struct sock *sk, int new)
 {
-	set_busy(true);
-	handle_state_change(sk, old, new);
-	set_busy(false);
+	swap_last_change((u64)sk + new);
 }
 
-/* The kernel skips a program that a softirq has interrupted on this CPU. On a busy host that is
- * common, so a second copy on the same tracepoint takes the changes that the first cannot. */
+/* The kernel skips a program that is already running on this CPU, under a softirq or in a task
+ * that was preempted. On a busy host that is common, so a second copy follows on the same
+ * tracepoint, and takes the changes that the first one missed. */
 INLINE void on_skipped_state_change(struct sock *sk, int old, int new)
 {
-	u64 *busy = map_single(state_change_busy);
+	if (swap_last_change(0) == (u64)sk + new)
+		return;
 
-	if (busy && *busy) {
-		COUNT(rescued);
-		handle_state_change(sk, old, new);
-	}
+	/* Another task may have run between the two programs, so only the socket's entry can tell.
+	 * To handle a socket that has none a second time does no harm: the filters hide it. */
+	struct conn *conn = find_conn(sk);
+
+	if (conn && conn->state == new)
+		return;
+	COUNT(rescued);
+	on_state_change(sk, old, new);
 }

@@ -16,7 +16,7 @@ from cmtrace.cli.status import Progress, Status
 from cmtrace.command import Command
 from cmtrace.control import Control
 from cmtrace.errors import BadValue
-from cmtrace.output import unwritable
+from cmtrace.output import say, unwritable
 
 if TYPE_CHECKING:
     from cmtrace.live import Live
@@ -110,7 +110,7 @@ class LiveRun:
         with ExitStack() as stack:
             stack.enter_context(_stopping_on_signals(self._on_signal))
             limits = (given.get("duration"), given.get("count"))
-            self._events = api.open_trace(request.filters, request.options, *limits)
+            self._events = api.open_trace(request.filters, request.options, *limits, tell=say)
             live = stack.enter_context(self._events).source
             self._stop_source = live.stop
             control = None

@@ -22,7 +22,7 @@ _QUIET_S, _REDRAW_S = 1, 0.2
 class Status:
     def __init__(self, live: "Live") -> None:
         self._live = live
-        self._events = self._failed = 0
+        self._events = self._failed = self._notes_said = 0
         self._started = time.monotonic()
         self._check_at = self._started + 1
         self._told = Health(0, 0, 0)
@@ -32,10 +32,10 @@ class Status:
         hooks = " and ".join(f"{t.name} with {t.hooks} hooks" for t in self._live.tracers)
         state = "paused, ready to trace" if session.options.paused else "tracing"
         say(f"{state} {hooks} ({session.engine.name})")
-        for note in self._live.notes:
-            say(note)
+        self._say_notes()
 
     def note(self, batch: Batch) -> None:
+        self._say_notes()
         events = batch.events + batch.other
         self._events += len(events)
         for event in [event for event in events if not event.ok or event.count != 1]:
@@ -51,6 +51,11 @@ class Status:
             f"{plural(self._events, 'event')} in {time.monotonic() - self._started:.1f} s, "
             f"{self._failed:,} failed, {self._told.lost:,} lost"
         )
+
+    def _say_notes(self) -> None:
+        for note in self._live.notes[self._notes_said :]:
+            say(note)
+            self._notes_said += 1
 
     def _warn(self) -> bool:
         health, told = self._live.health(), self._told

@@ -11,17 +11,17 @@ import shlex
 import struct
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
 from cmtrace.errors import Unavailable
-from cmtrace.kernel import bcc_compiler
+from cmtrace.kernel import bcc_compiler, verifier
 from cmtrace.kernel.btf import MapDefinition
 from cmtrace.kernel.hooks import PROGRAM_TYPES, Hook, require_kprobes
 from cmtrace.kernel.maps import ARRAY, READ_ONLY_FOR_PROGRAMS, Map
 from cmtrace.kernel.objects import DIRECTORY, BpfObject
-from cmtrace.kernel.syscalls import MACHINE, load_program
+from cmtrace.kernel.syscalls import MACHINE, load_program, verifier_log
 
 SOURCES = DIRECTORY / "src"
 CACHE = Path(os.environ.get("CACHE_DIRECTORY", "/var/cache/cmtrace"))
@@ -43,23 +43,22 @@ def headers() -> Path:
     )
 
 
-def run_compiler(text: str, flags: list[str], programs: list[str]) -> dict[str, str]:
+def _run_compiler(text: str, flags: list[str], programs: list[str]) -> dict[str, str]:
     """With no programs, this only checks that the binding is there."""
     request = json.dumps({"text": text, "flags": flags, "programs": programs})
     for python in filter(os.path.exists, PYTHONS):
         command = [python, "-I", bcc_compiler.__file__]
-        result = subprocess.run(command, input=request, capture_output=True, text=True)
+        result = subprocess.run(
+            command, input=request, capture_output=True, text=True, errors="replace"
+        )
         if result.returncode == 0:
-            return dict(json.loads(result.stdout or "{}"))
+            # BCC prints its own remarks there too.
+            return dict(json.loads(result.stdout.splitlines()[-1]))
         if result.returncode != bcc_compiler.NO_BINDING:
             lines = result.stderr.splitlines()
-            said = [line for line in lines if "error" in line][:5] or lines[-3:]
-            raise Unavailable(
-                "BCC cannot compile the probes",
-                "\n  ".join(
-                    ["check that the headers are this kernel's, and BCC 0.26 or later", *said]
-                ),
-            )
+            said = [line for line in lines if "error" in line][:3] or lines[-3:]
+            remedy = f"check that {headers()} holds this kernel's headers, and try a newer BCC"
+            raise Unavailable("BCC cannot compile the probes", "\n  ".join([remedy, *said]))
     raise Unavailable(
         "needs BCC's Python binding",
         "install python3-bpfcc (Debian, Ubuntu) or python3-bcc (Fedora, RHEL); "
@@ -85,9 +84,11 @@ def _cache_file(name: str, flags: list[str]) -> Path | None:
     return CACHE / f"{name}-{digest.hexdigest()[:32]}.json"
 
 
-def compile_hooks(source: BpfObject, hooks: Sequence[Hook]) -> dict[str, str]:
+def compile_hooks(
+    source: BpfObject, hooks: Sequence[Hook], tell: Callable[[str], None]
+) -> dict[str, str]:
     """Each program's instructions, from the cache where they are in it."""
-    name, programs = source.name, [hook.program for hook in hooks]
+    name, programs = source.name, dict.fromkeys(hook.program for hook in hooks)
     map_names = [*source.types.maps(), "settings"]
     flags = ["-DENGINE_BCC", f"-DMACHINE_{MACHINE}", f"-I{SOURCES}", "-w", "-g0"]
     flags += ["-fms-extensions"]  # Linux 6.19 needs it, and older BCCs do not pass it
@@ -99,8 +100,11 @@ def compile_hooks(source: BpfObject, hooks: Sequence[Hook]) -> dict[str, str]:
             compiled = json.loads(cache.read_text())
 
     if missing := [program for program in programs if program not in compiled]:
+        kept = f"; they are kept in {CACHE}" if cache else ""
+        tell(f"compiling the {name} probes with BCC, which can take a minute{kept}")
         wrappers = [f"int {each}(void *ctx) {{ return run_{each}(ctx); }}" for each in missing]
-        compiled |= run_compiler("\n".join([f'#include "{name}.bpf.c"', *wrappers]), flags, missing)
+        text = "\n".join([f'#include "{name}.bpf.c"', *wrappers])
+        compiled |= _run_compiler(text, flags, missing)
         if cache:
             with suppress(OSError):
                 draft = cache.with_suffix(f".{os.getpid()}")
@@ -123,12 +127,13 @@ def _link(code: bytes, descriptors: list[int]) -> bytes:
 class Bcc:
     name = "BCC"
 
-    def __init__(self) -> None:
+    def __init__(self, tell: Callable[[str], None]) -> None:
+        self._tell = tell
         try:
             headers()
         except Unavailable as no_headers:
             try:
-                run_compiler("", [], [])
+                _run_compiler("", [], [])
             except Unavailable as no_binding:
                 reason = f"{no_binding.reason}, and this kernel's headers"
                 raise Unavailable(reason, f"{no_headers.remedy}; {no_binding.remedy}") from None
@@ -143,18 +148,22 @@ class Bcc:
     def load(
         self, source: BpfObject, hooks: Sequence[Hook], maps: Mapping[str, Map], settings: bytes
     ) -> dict[Hook, int | OSError]:
-        compiled = compile_hooks(source, hooks)
+        compiled = compile_hooks(source, hooks, self._tell)
         definition = MapDefinition(ARRAY, 1, ctypes.c_uint32, source.types.struct("settings"))
         # Frozen, so that the verifier takes the settings as constants, as it does with libbpf.
         with closing(Map("settings", definition, READ_ONLY_FOR_PROGRAMS)) as constants:
             constants.store(0, settings)
             constants.freeze()
             descriptors = [each.fd for each in (*maps.values(), constants)]
-            programs: dict[Hook, int | OSError] = {}
+            programs: dict[Hook, int] = {}
             for hook in hooks:
                 code = _link(bytes.fromhex(compiled[hook.program]), descriptors)
                 try:
                     programs[hook] = load_program(hook.program, PROGRAM_TYPES[hook.kind], code)
                 except OSError as error:
-                    programs[hook] = error
-        return programs
+                    for loaded in programs.values():
+                        os.close(loaded)
+                    log = verifier_log(PROGRAM_TYPES[hook.kind], code)
+                    log = f"{hook.program}: {error.strerror}\n{log}"
+                    raise verifier.refusal(source.name, self.name, error, log) from None
+        return dict(programs)

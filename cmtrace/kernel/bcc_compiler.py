@@ -15,9 +15,11 @@ def main() -> None:
     except ImportError:
         sys.exit(NO_BINDING)
     request = json.load(sys.stdin)
+    compiled = {}
     if request["programs"]:
         module = BPF(text=request["text"], cflags=request["flags"])
-        json.dump({name: module.dump_func(name).hex() for name in request["programs"]}, sys.stdout)
+        compiled = {name: module.dump_func(name).hex() for name in request["programs"]}
+    print(json.dumps(compiled))
 
 
 if __name__ == "__main__":

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cmtrace.errors import Unavailable
-from cmtrace.kernel import tracefs
+from cmtrace.kernel import privileges, tracefs
 from cmtrace.kernel.syscalls import Bpf, Buffer, bpf, buffer, pack, syscall
 
 KPROBE_SOURCE = Path("/sys/bus/event_source/devices/kprobe")
+#: ENOTSUPP, which is meant to stay inside the kernel, so the C library has no name for it.
+NOT_SUPPORTED = 524
 _PERF_TYPE_TRACEPOINT, _PERF_CLOEXEC, _PERF_SET_BPF = 2, 8, 0x40042408
 
 #: The kernel's program type for each kind. A "request" is run by us, and attached to nothing.
@@ -34,8 +36,10 @@ class Hook(NamedTuple):
     without: str | None = None
     #: For a second program on a tracepoint, which takes the runs that the first one misses.
     stand_in: str | None = None
-    #: Attached only if an earlier hook on the same target could not be.
-    spare: bool = False
+    #: It is attached only if an earlier hook on this target could not be.
+    spare_for: str | None = None
+    #: The module that has the target, and that may be loaded after the trace starts.
+    module: str | None = None
 
     @property
     def program(self) -> str:
@@ -48,9 +52,12 @@ class Hook(NamedTuple):
 def refusal(hook: Hook, error: OSError) -> Unavailable:
     if error.errno in (errno.ENOENT, errno.ESRCH):
         return Unavailable(f"this kernel has no {hook}", "use a kernel that has, or other --hooks")
+    if error.errno == NOT_SUPPORTED:
+        return Unavailable(f"this kernel does not support {hook}", "use other --hooks")
+    denied = error.errno in (errno.EPERM, errno.EACCES) and "CAP_SYS_ADMIN" not in privileges.held()
     return Unavailable(
         f"the kernel refuses {hook} ({error.strerror})",
-        "use other --hooks" if os.geteuid() == 0 else "run as root, or use other --hooks",
+        "grant CAP_SYS_ADMIN, or use other --hooks" if denied else "use other --hooks",
     )
 
 
@@ -61,8 +68,10 @@ def require_kprobes() -> None:
         )
 
 
-def _attach_to_perf_event(program: int, source: int, config: int, name: Buffer | int = 0) -> int:
-    attributes = pack("IIQ40xQQ", source, 72, config, name, 0)
+def _attach_to_perf_event(
+    program: int, source: int, config: int, name: Buffer | int = 0, address: int = 0
+) -> int:
+    attributes = pack("IIQ40xQQ", source, 72, config, name, address)
     # The event is opened on one CPU, but its program runs on all.
     event = syscall(
         "perf_event_open", attributes, -1, min(os.sched_getaffinity(0)), -1, _PERF_CLOEXEC
@@ -75,6 +84,15 @@ def _attach_to_perf_event(program: int, source: int, config: int, name: Buffer |
     return event
 
 
+def _kprobe_source() -> int:
+    return int((KPROBE_SOURCE / "type").read_text())
+
+
+def attach_at(address: int, program: int) -> int:
+    """A kprobe on one instruction."""
+    return _attach_to_perf_event(program, _kprobe_source(), 0, address=address)
+
+
 def attach(hook: Hook, program: int) -> int:
     name = buffer(hook.target.encode() + b"\0")
     match hook.kind:
@@ -83,8 +101,7 @@ def attach(hook: Hook, program: int) -> int:
         case "fentry" | "fexit":
             return bpf(Bpf.RAW_TRACEPOINT_OPEN, "QI", 0, program)
         case "kprobe" | "kretprobe":
-            source = int((KPROBE_SOURCE / "type").read_text())
-            return _attach_to_perf_event(program, source, hook.kind == "kretprobe", name)
+            return _attach_to_perf_event(program, _kprobe_source(), hook.kind == "kretprobe", name)
         case _:
             number = int(tracefs.read(f"events/syscalls/{hook.kind}_{hook.target}/id"))
             return _attach_to_perf_event(program, _PERF_TYPE_TRACEPOINT, number)

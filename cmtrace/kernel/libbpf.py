@@ -5,13 +5,15 @@ import os
 from collections.abc import Mapping, Sequence
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
+from pathlib import Path
 
 from cmtrace.errors import Unavailable
+from cmtrace.kernel import privileges, verifier
 from cmtrace.kernel.btf import KERNEL_BTF
 from cmtrace.kernel.hooks import PROGRAM_TYPES, Hook, attach, refusal, require_kprobes
 from cmtrace.kernel.maps import Map
 from cmtrace.kernel.objects import BpfObject
-from cmtrace.kernel.syscalls import Bpf, bpf, buffer, libc
+from cmtrace.kernel.syscalls import RETURN_ZERO, Bpf, bpf, buffer, libc
 
 LIBRARY = "libbpf.so.1"
 _SIGNATURES: dict[str, tuple[type | None, ...]] = {
@@ -30,7 +32,6 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
 }
 _WARNING = 0
 _TRACE_FENTRY = 24
-_RETURN_ZERO = bytes.fromhex("b700000000000000 9500000000000000")
 
 _warnings: list[str] = []
 
@@ -40,7 +41,7 @@ def _keep_warning(level: int, template: bytes, arguments: int) -> int:
     if level == _WARNING:
         size = libc.vasprintf(ctypes.byref(text := c_char_p()), template, c_void_p(arguments))
         if size >= 0:
-            _warnings.extend((text.value or b"").decode(errors="replace").splitlines()[-6:])
+            _warnings.append((text.value or b"").decode(errors="replace"))
             libc.free(text)
     return 0
 
@@ -50,8 +51,12 @@ def library() -> ctypes.CDLL:
     try:
         loaded = ctypes.CDLL(LIBRARY, use_errno=True)
     except OSError:
+        old = any(Path("/usr").glob("lib*/libbpf.so.0")) or any(
+            Path("/usr").glob("lib/*/libbpf.so.0")
+        )
         raise Unavailable(
-            f"needs {LIBRARY}", "install libbpf1 (Debian, Ubuntu) or libbpf (Fedora, RHEL)"
+            f"needs {LIBRARY}" + ", and this host's libbpf is older than 1.0" * old,
+            "install libbpf1 (Debian, Ubuntu) or libbpf (Fedora, RHEL)",
         ) from None
     for name, (result, *arguments) in _SIGNATURES.items():
         getattr(loaded, name).restype = result
@@ -63,7 +68,7 @@ def require_btf() -> None:
     if not KERNEL_BTF.exists():
         raise Unavailable(
             f"this kernel has no BTF at {KERNEL_BTF}",
-            "use --engine bcc, or a kernel with CONFIG_DEBUG_INFO_BTF",
+            "use a kernel with CONFIG_DEBUG_INFO_BTF, or --engine bcc",
         )
 
 
@@ -73,7 +78,7 @@ def _try_fentry() -> None:
     target = library().libbpf_find_vmlinux_btf_id(hook.target.encode(), _TRACE_FENTRY)
     try:
         _check(target)
-        head = (PROGRAM_TYPES["fentry"], 2, buffer(_RETURN_ZERO), buffer(b"Dual BSD/GPL\0"))
+        head = (PROGRAM_TYPES["fentry"], 2, buffer(RETURN_ZERO), buffer(b"Dual BSD/GPL\0"))
         program = bpf(Bpf.PROG_LOAD, "IIQQ44xI36xI", *head, _TRACE_FENTRY, target)
         try:
             os.close(attach(hook, program))
@@ -86,6 +91,29 @@ def _try_fentry() -> None:
 def _check(result: int) -> None:
     if result < 0:
         raise OSError(-result, os.strerror(-result))
+
+
+class _OpenOptions(ctypes.Structure):
+    """The start of struct bpf_object_open_opts."""
+
+    _fields_ = (
+        ("sz", c_size_t),
+        ("object_name", c_char_p),
+        ("relaxed_maps", c_bool),
+        ("pin_root_path", c_char_p),
+        ("removed", ctypes.c_uint32),
+        ("kconfig", c_char_p),
+        ("btf_custom_path", c_char_p),
+    )
+
+
+def _open_options() -> object:
+    """libbpf looks in the modules for a type that the kernel lacks, such as MPTCP's, and before
+    1.3 it gives up if it may not. Naming the kernel's BTF keeps it from looking."""
+    if "CAP_SYS_ADMIN" in privileges.held():
+        return None
+    options = _OpenOptions(sz=ctypes.sizeof(_OpenOptions), btf_custom_path=bytes(KERNEL_BTF))
+    return ctypes.byref(options)
 
 
 class Libbpf:
@@ -107,7 +135,7 @@ class Libbpf:
         lib = self._lib
         _warnings.clear()
         earlier_printer = self._set_printer(_keep_warning)
-        handle = lib.bpf_object__open_file(bytes(source.path), None)
+        handle = lib.bpf_object__open_file(bytes(source.path), _open_options())
         try:
             _check(0 if handle else -ctypes.get_errno())
             for name, shared in maps.items():
@@ -121,11 +149,7 @@ class Libbpf:
                 for hook, found in programs.items()
             }
         except OSError as error:
-            said = "".join(f"\n  {line}" for line in _warnings[:12])
-            raise Unavailable(
-                f"the kernel refuses the {source.name} probes ({error.strerror})",
-                f"run `cmtrace doctor`, or try other --hooks{said}",
-            ) from None
+            raise verifier.refusal(source.name, self.name, error, "".join(_warnings)) from None
         finally:
             lib.bpf_object__close(handle)
             self._set_printer(earlier_printer)

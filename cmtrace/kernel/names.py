@@ -61,7 +61,8 @@ class Clock:
 class Owners:
     """`named` and `ancestors` are indexed by the bytes of a struct owner."""
 
-    def __init__(self, struct_owner: CType, maps: Mapping[str, Map]) -> None:
+    def __init__(self, struct_owner: CType, maps: Mapping[str, Map], paths: cgroups.Paths) -> None:
+        self._paths = paths
         self._struct = struct_owner
         self._maps = maps
         self._cgroups: dict[int, str] = {}
@@ -73,7 +74,7 @@ class Owners:
         """The struct owner of a process that is older than the tracer."""
         owner = self._struct(pid=process.pid, flags=OWNER_PROCESS)
         owner.uid = processes.status_number(process.pid, "Uid") or 0
-        owner.cgroup = cgroups.id_of(processes.cgroup_path(process.pid)) or 0
+        owner.cgroup = cgroups.id_of(self._paths.of_process(process.pid)) or 0
         owner.comm = type(owner.comm).from_buffer_copy(process.comm.ljust(15, b"\0"))
         return owner
 
@@ -93,9 +94,9 @@ class Owners:
 
     def _cgroup_path(self, number: int, pid: int) -> str | None:
         if recent := self._maps["cgroup_paths"].get(number):
-            return decode_name(bytes(recent))
+            return self._paths.from_host(decode_name(bytes(recent)))
         if number and number not in self._cgroups:
-            if (path := processes.cgroup_path(pid)) and cgroups.id_of(path) == number:
+            if (path := self._paths.of_process(pid)) and cgroups.id_of(path) == number:
                 return decode_name(os.fsencode(path))
             if time.monotonic() - self._walked > _REWALK_S:
                 self._cgroups = {n: decode_name(os.fsencode(path)) for n, path in cgroups.walk()}

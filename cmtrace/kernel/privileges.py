@@ -12,11 +12,19 @@ _BITS = {
     "CAP_PERFMON": 38,
     "CAP_BPF": 39,
 }
+_INITIAL_USER_NAMESPACE = 0xEFFFFFFD
+_OLDER_OWNERS = "owners of other users' older sockets"
+_OTHER_NAMESPACES = "older listeners and polled queues in other namespaces"
+#: What every trace sees only with all of these capabilities.
+NEEDS = {
+    _OLDER_OWNERS: {"CAP_SYS_PTRACE", "CAP_DAC_READ_SEARCH"},
+    _OTHER_NAMESPACES: {"CAP_SYS_ADMIN", "CAP_SYS_PTRACE"},
+}
 ADDS = {
-    "CAP_SYS_PTRACE": "owners of other users' sockets that are older than the tracer",
-    "CAP_DAC_READ_SEARCH": "owners of other users' sockets that are older than the tracer",
-    "CAP_SYS_ADMIN": "older listeners and their queues in other namespaces, kprobes, a private "
-    "tracefs, and RDMA",
+    "CAP_SYS_PTRACE": f"{_OLDER_OWNERS}, and {_OTHER_NAMESPACES}",
+    "CAP_DAC_READ_SEARCH": f"{_OLDER_OWNERS}, and syscall hooks for a user who is not root",
+    "CAP_SYS_ADMIN": f"{_OTHER_NAMESPACES}, hooks in modules, RDMA, and on Debian kprobes and "
+    "syscall hooks",
 }
 
 
@@ -30,3 +38,8 @@ def require() -> None:
     capabilities = held()
     if "CAP_SYS_ADMIN" not in capabilities and not {"CAP_BPF", "CAP_PERFMON"} <= capabilities:
         raise Unavailable("needs root", "run it with sudo, or grant CAP_BPF and CAP_PERFMON")
+    namespace = Path("/proc/self/ns/user")
+    if namespace.exists() and namespace.stat().st_ino != _INITIAL_USER_NAMESPACE:
+        raise Unavailable(
+            "needs root", "capabilities in a user namespace do not count, so run it on the host"
+        )

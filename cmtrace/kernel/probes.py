@@ -2,11 +2,13 @@
 
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from cmtrace.errors import Unavailable
-from cmtrace.kernel.hooks import Hook, attach, refusal
+from cmtrace.kernel import modules
+from cmtrace.kernel.blind_spots import BlindSpot
+from cmtrace.kernel.hooks import Hook, attach, attach_at, refusal
 from cmtrace.kernel.syscalls import Bpf, bpf, buffer, pack
 
 _PROGRAM_INFO = struct.Struct("192xQQQ")
@@ -21,44 +23,86 @@ class Runs(NamedTuple):
 
 
 class Probes:
-    def __init__(self, programs: dict[Hook, int | OSError]) -> None:
-        self._outcomes = programs
-        self._programs = {hook: fd for hook, fd in programs.items() if isinstance(fd, int)}
-        self._links: list[int] = []
-        self.attached: list[Hook] = []
-        #: The optional hooks that this kernel lacks.
+    def __init__(self, loader: Callable[[Sequence[Hook]], dict[Hook, int | OSError]]) -> None:
+        self._loader = loader
+        #: Each hook's program, or why it has none.
+        self._programs: dict[Hook, int | OSError] = {}
+        self._links: list[tuple[Hook, int]] = []
+        #: The optional hooks that this kernel lacks, but for those of modules that are not loaded.
         self.skipped: dict[Hook, Unavailable] = {}
 
-    def attach(self, hooks: Iterable[Hook]) -> None:
+    @property
+    def attached(self) -> list[Hook]:
+        return list(dict.fromkeys(hook for hook, _ in self._links))
+
+    def load(self, hooks: Sequence[Hook]) -> None:
+        if missing := [hook for hook in hooks if not isinstance(self._programs.get(hook), int)]:
+            self._programs |= self._loader(missing)
+
+    def attach(self, hooks: Sequence[Hook]) -> None:
+        failed: dict[Hook, Unavailable] = {}
         for hook in hooks:
-            if hook.spare:
-                if not (failed := [each for each in self.skipped if each.target == hook.target]):
+            if hook.spare_for:
+                if not (needy := [each for each in failed if each.target == hook.spare_for]):
                     continue
-                del self.skipped[failed[0]]
+                del failed[needy[0]]
             try:
-                if isinstance(program := self._outcomes[hook], OSError):
-                    raise program
+                program = self._program(hook)
                 if hook.kind != "request":
-                    self._links.append(attach(hook, program))
-                    self.attached.append(hook)
+                    self._links.append((hook, attach(hook, program)))
             except OSError as error:
                 if hook.without is None:
                     raise refusal(hook, error) from None
-                self.skipped[hook] = refusal(hook, error)
+                failed[hook] = refusal(hook, error)
+        for hook, reason in failed.items():
+            if not hook.module or modules.instance(hook.module):
+                self.skipped[hook] = reason
+
+    def attach_at(self, hook: Hook, address: int) -> None:
+        """Has an attached kprobe's program run at this instruction too."""
+        self._links.append((hook, attach_at(address, self._program(hook))))
+
+    def detach(self, hooks: Collection[Hook]) -> None:
+        for link in reversed([link for link in self._links if link[0] in hooks]):
+            self._links.remove(link)
+            os.close(link[1])
+
+    def hook_module(self, name: str, hooks: Sequence[Hook]) -> None:
+        """Attaches those of the hooks that are in a module which has just been loaded. A kprobe
+        from an earlier load of it is dead."""
+        own = [hook for hook in hooks if hook.module == name]
+        self.skipped = {hook: why for hook, why in self.skipped.items() if hook not in own}
+        self.load(own)
+        self.detach(own)
+        self.attach(own)
+
+    def blind_spots(self) -> list[BlindSpot]:
+        """One for each thing that goes unseen, however many hooks it takes."""
+        spots = {
+            hook.without: BlindSpot(hook.target, why.reason, hook.without or "", why.remedy)
+            for hook, why in self.skipped.items()
+        }
+        return list(spots.values())
 
     def request(self, hook: Hook, *arguments: int) -> None:
         context = pack(f"{len(arguments)}Q", *arguments)
-        bpf(Bpf.PROG_TEST_RUN, "I36xI4xQ24x", self._programs[hook], len(context), context)
+        bpf(Bpf.PROG_TEST_RUN, "I36xI4xQ24x", self._program(hook), len(context), context)
 
     def runs(self) -> dict[Hook, Runs]:
         figures = {}
         for hook in self.attached:
             info = buffer(_PROGRAM_INFO.size)
-            bpf(Bpf.OBJ_GET_INFO_BY_FD, "IIQ", self._programs[hook], len(info), info)
+            bpf(Bpf.OBJ_GET_INFO_BY_FD, "IIQ", self._program(hook), len(info), info)
             figures[hook] = Runs(*_PROGRAM_INFO.unpack(info))
         return figures
 
     def close(self) -> None:
-        for fd in (*reversed(self._links), *self._programs.values()):
-            os.close(fd)
-        self._links, self._programs, self.attached = [], {}, []
+        self.detach(self.attached)
+        while self._programs:
+            if isinstance(program := self._programs.popitem()[1], int):
+                os.close(program)
+
+    def _program(self, hook: Hook) -> int:
+        if isinstance(program := self._programs[hook], OSError):
+            raise program
+        return program

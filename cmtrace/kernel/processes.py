@@ -18,7 +18,7 @@ def pids() -> list[int]:
     return [int(entry.name) for entry in os.scandir("/proc") if entry.name.isdigit()]
 
 
-def read(pid: int, name: str) -> bytes:
+def read(pid: int | str, name: str) -> bytes:
     """Empty where the file cannot be read."""
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 (thrice as fast)
@@ -45,7 +45,7 @@ def status_number(pid: int, field: str) -> int | None:
     return int(words[0]) if words else None
 
 
-def cgroup_path(pid: int) -> str | None:
+def cgroup_path(pid: int | str) -> str | None:
     lines = os.fsdecode(read(pid, "cgroup")).splitlines()
     return next((line[3:] for line in lines if line.startswith("0::")), None)
 

@@ -23,7 +23,13 @@ def _process_of(pid: int) -> int:
     raise BadValue(f"there is no process {pid}: find the id with pgrep, or use --comm", "pid")
 
 
+def _require_cgroup2(value: str, option: str) -> None:
+    if not cgroups.mount_point():
+        raise BadValue(f"cannot find {value!r}, as {cgroups.ONLY_V1}: {cgroups.MOUNT_V2}", option)
+
+
 def _cgroup_root(path: str) -> str:
+    _require_cgroup2(path, "cgroup")
     if cgroups.id_of(path) is None:
         raise BadValue(
             f"there is no cgroup {path!r}: give a cgroup2 path as /proc/PID/cgroup shows it",
@@ -33,6 +39,7 @@ def _cgroup_root(path: str) -> str:
 
 
 def _container_roots(prefix: str) -> list[str]:
+    _require_cgroup2(prefix, "container")
     paths = (path for _, path in cgroups.walk())
     roots = [
         path
@@ -62,13 +69,13 @@ class Selection:
         self._numbers = {name[7:].lower(): n for name, n in types.enum("filter").items()}
         return sum(1 << n for name, n in self._numbers.items() if getattr(self._filters, name))
 
-    def write(self) -> None:
+    def write(self, paths: cgroups.Paths) -> None:
         """Call it with the owner hooks attached, so that no fork or new cgroup is missed."""
         self._write_values()
         self._follow_processes()
         for name, roots in self._roots.items():
             for root in roots:
-                self._mark("path_matches", os.fsencode(root)[:511], name)
+                self._mark("path_matches", os.fsencode(paths.to_host(root))[:511], name)
                 for number, _ in cgroups.walk(root):
                     self._mark("cgroup_matches", number, name)
         self.list_container_namespaces()

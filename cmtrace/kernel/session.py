@@ -2,15 +2,17 @@
 
 import errno
 import mmap
+import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from cmtrace.errors import Unavailable
+from cmtrace.errors import ProbeBug, Unavailable
 from cmtrace.events import KINDS
 from cmtrace.filters import Filters
-from cmtrace.kernel import maps, privileges
-from cmtrace.kernel.btf import KERNEL_BTF, KernelBtf, MapDefinition
+from cmtrace.kernel import cgroups, maps, privileges, verifier
+from cmtrace.kernel.btf import KernelBtf, MapDefinition
 from cmtrace.kernel.hooks import Hook
 from cmtrace.kernel.libbpf import Libbpf
 from cmtrace.kernel.maps import Map
@@ -22,15 +24,41 @@ from cmtrace.kernel.syscalls import wait_for_running_programs
 from cmtrace.options import Options
 
 T = TypeVar("T")
+CGROUP_NAME = Hook("request", "cgroup_name")
 _INITIAL_PID_NAMESPACE = 0xEFFFFFFC
 
 
-def _open_engine(name: str) -> Engine:
-    if name == "libbpf" or (name == "auto" and KERNEL_BTF.exists()):
-        return Libbpf()
+class Plan(NamedTuple):
+    """What a protocol loads, for one choice of --hooks."""
+
+    source: BpfObject
+    #: In the order of attaching.
+    hooks: Sequence[Hook]
+    #: Overrides maps' capacities.
+    sizes: Mapping[str, int]
+    #: The members of struct settings that only the protocol knows.
+    settings: Mapping[str, int]
+
+
+def _bcc(tell: Callable[[str], None]) -> Engine:
     from cmtrace.kernel.bcc import Bcc
 
-    return Bcc()
+    return Bcc(tell)
+
+
+def _open_engine(name: str, tell: Callable[[str], None]) -> Engine:
+    if name != "auto":
+        return _bcc(tell) if name == "bcc" else Libbpf()
+    try:
+        return Libbpf()
+    except Unavailable as no_libbpf:
+        try:
+            engine = _bcc(tell)
+        except Unavailable as no_bcc:
+            remedy = f"{no_libbpf.remedy}; or for BCC, {no_bcc.remedy}"
+            raise Unavailable(no_libbpf.reason, remedy) from None
+        tell(f"using BCC, as libbpf is unavailable ({no_libbpf.reason})")
+        return engine
 
 
 def owner_hooks(follow_pids: bool) -> list[Hook]:
@@ -38,7 +66,7 @@ def owner_hooks(follow_pids: bool) -> list[Hook]:
     hooks = [Hook("tracepoint", name, without) for name in ("cgroup_mkdir", "cgroup_rmdir")]
     if follow_pids:
         hooks += [Hook("tracepoint", f"sched_process_{name}") for name in ("exit", "fork")]
-    return hooks
+    return hooks + [CGROUP_NAME] * cgroups.in_private_namespace()
 
 
 class Session:
@@ -46,17 +74,24 @@ class Session:
     state: Any
     owners: Owners
 
-    def __init__(self, filters: Filters, options: Options) -> None:
+    def __init__(
+        self, filters: Filters, options: Options, tell: Callable[[str], None] = lambda _: None
+    ) -> None:
+        """`tell` is given what the user should hear at once, as they would wonder at the wait."""
         self.filters, self.options = filters, options
         self.selection = Selection(filters)
         privileges.require()
-        self.engine = _open_engine(options.engine)
+        verifier.require_features()
+        #: Why the hooks are not the usual ones.
+        self.notes: list[str] = []
+        self.engine = _open_engine(options.engine, tell)
         self.clock = Clock()
         self.maps: dict[str, Map] = {}
         self.probes: list[Probes] = []
-        #: Why each choice of --hooks that was tried did not work.
-        self.refused: dict[str, Unavailable] = {}
+        #: The choices of --hooks that no protocol can use.
+        self._refused: dict[str, Unavailable] = {}
         self._state_memory: mmap.mmap | None = None
+        self._cgroup_paths = cgroups.Paths()
 
         kernel_types = KernelBtf()
         self.drop_reasons = kernel_types.enum("skb_drop_reason")
@@ -64,46 +99,50 @@ class Session:
         self._allocates_on_demand = kernel_types.mentions("bpf_mem_alloc")
 
     def first_that_works(self, choices: Sequence[str], attempt: Callable[[str], T]) -> T:
-        """Tries each choice of --hooks for real, and raises the last one's error."""
+        """Tries each choice of --hooks for real. If none works, a bug of ours is the error to
+        raise, or else the last one's."""
+        errors: dict[str, Unavailable] = {}
+        bugs: dict[str, ProbeBug] = {}
         for choice in choices:
             try:
-                if choice not in self.refused:
-                    self.engine.require(choice)
-                    return attempt(choice)
+                self._require(choice)
+                result = attempt(choice)
+            except ProbeBug as error:
+                bugs[choice] = error
             except Unavailable as error:
-                self.refused[choice] = error
-        raise self.refused[choices[-1]]
+                errors[choice] = error
+            else:
+                self.notes += [f"{name} hooks are not used: {bug}" for name, bug in bugs.items()]
+                return result
+        raise [*errors.values(), *bugs.values()][-1]
 
-    def load(
-        self, source: BpfObject, hooks: Sequence[Hook], sizes: Mapping[str, int], **settings: int
-    ) -> Probes:
-        """Attaches the hooks in order. `sizes` overrides maps' capacities; `settings` holds the
-        members of struct settings that only the protocol knows."""
+    def load(self, plan: Plan) -> Probes:
+        """Loads the plan's programs, and attaches them."""
         first = not self.probes
         shared = owner_hooks(bool(self.filters.pid)) if first else []
-        sizes = self._shared_sizes() | dict(sizes)
-        used = {
-            name: self._make_map(
-                name, definition._replace(entries=sizes.get(name, definition.entries))
-            )
-            for name, definition in source.types.maps().items()
-        }
-        if not self._state_memory:
-            self.state, self._state_memory = self.maps["session"].shared_value()
-            self.owners = Owners(source.types.struct("owner"), self.maps)
-
-        constants = source.types.struct("settings")(**self._settings(source) | settings)
-        probes = Probes(self.engine.load(source, [*shared, *hooks], used, bytes(constants)))
-        try:
-            probes.attach(shared)
-            if first:
-                self.selection.write()
-            probes.attach(hooks)
-        except BaseException:
-            probes.close()
-            raise
+        probes = self._prepare(plan)
         self.probes.append(probes)
+        try:
+            probes.load([*shared, *plan.hooks])
+            probes.attach(shared)
+            if CGROUP_NAME in shared:
+                self._cgroup_paths.anchor(self._own_cgroup_on_host(probes))
+            if first:
+                self.selection.write(self._cgroup_paths)
+            probes.attach(plan.hooks)
+        except BaseException:
+            self.unload(probes)
+            raise
         return probes
+
+    def unload(self, probes: Probes) -> None:
+        self.probes.remove(probes)
+        probes.close()
+
+    def verify(self, plan: Plan) -> None:
+        """Has the verifier judge the plan's programs, and attaches none."""
+        with closing(self._prepare(plan)) as probes:
+            probes.load([*owner_hooks(bool(self.filters.pid)), *plan.hooks])
 
     def turn_epoch(self) -> int:
         """Has the programs write other entries of their tables. Gives the epoch that ended."""
@@ -112,12 +151,18 @@ class Session:
         wait_for_running_programs()
         return ended
 
+    def counted_skips(self) -> int:
+        """The runs that the kernel says it skipped, less those that a stand-in made up for."""
+        runs = {hook: each for probes in self.probes for hook, each in probes.runs().items()}
+        covered = {hook.target for hook in runs if hook.stand_in}
+        missed = {hook: each.missed for hook, each in runs.items() if not hook.stand_in}
+        rescuable = sum(count for hook, count in missed.items() if hook.target in covered)
+        return sum(missed.values()) - min(rescuable, int(self.state.rescued))
+
     def missed_runs(self) -> int:
         """How often the kernel skipped a program, at least. It counts only some skips, and only
         some leave a gap in a socket's states; one that does both must not count twice."""
-        figures = [item for probes in self.probes for item in probes.runs().items()]
-        skipped = sum(runs.missed for hook, runs in figures if not hook.stand_in)
-        return max(skipped - int(self.state.rescued), int(self.state.gaps))
+        return max(self.counted_skips(), int(self.state.gaps))
 
     def close(self) -> None:
         for probes in self.probes:
@@ -128,6 +173,38 @@ class Session:
             self._state_memory = None
         while self.maps:
             self.maps.popitem()[1].close()
+
+    def _require(self, choice: str) -> None:
+        if choice in self._refused:
+            raise self._refused[choice]
+        try:
+            self.engine.require(choice)
+        except Unavailable as error:
+            self._refused[choice] = error
+            raise
+
+    def _prepare(self, plan: Plan) -> Probes:
+        source, sizes = plan.source, self._shared_sizes() | dict(plan.sizes)
+        used = {
+            name: self._make_map(
+                name, definition._replace(entries=sizes.get(name, definition.entries))
+            )
+            for name, definition in source.types.maps().items()
+        }
+        if not self._state_memory:
+            self.state, self._state_memory = self.maps["session"].shared_value()
+            self.owners = Owners(source.types.struct("owner"), self.maps, self._cgroup_paths)
+        constants = source.types.struct("settings")(**self._settings(source), **plan.settings)
+        return Probes(lambda hooks: self.engine.load(source, hooks, used, bytes(constants)))
+
+    def _own_cgroup_on_host(self, probes: Probes) -> str:
+        names, path = self.maps["cgroup_paths"], b""
+        probes.request(CGROUP_NAME, 0)
+        while parent := self.state.answer:
+            path = b"/" + bytes(names.get(0)).partition(b"\0")[0] + path
+            probes.request(CGROUP_NAME, parent)
+        names.delete(0)
+        return os.fsdecode(path) or "/"
 
     def _shared_sizes(self) -> dict[str, int]:
         needed = {

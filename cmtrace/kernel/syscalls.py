@@ -4,6 +4,7 @@ import ctypes
 import os
 import struct
 import time
+from contextlib import suppress
 from enum import IntEnum
 
 from cmtrace.errors import Unavailable
@@ -18,7 +19,9 @@ _NUMBERS = {
 }
 _EVERYWHERE = {"fsopen": 430, "fsconfig": 431, "fsmount": 432}
 _MEMBARRIER_GLOBAL = 1
-_VERIFIER_LOG_BYTES = 1 << 20
+_VERIFIER_LOG_BYTES = 16 << 20
+#: The shortest BPF program.
+RETURN_ZERO = bytes.fromhex("b700000000000000 9500000000000000")
 
 Buffer = ctypes.Array[ctypes.c_char]
 
@@ -66,23 +69,21 @@ def bpf(command: Bpf, layout: str, *fields: int | bytes | Buffer) -> int:
     return syscall("bpf", command, attributes, len(attributes))
 
 
-def load_program(name: str, program_type: int, instructions: bytes) -> int:
-    """The OSError of a refused program holds the end of the verifier's log."""
+def load_program(
+    name: str, program_type: int, instructions: bytes, log: Buffer | None = None
+) -> int:
     code, licence = buffer(instructions), buffer(b"Dual BSD/GPL\0")
+    head = (program_type, len(instructions) // 8, code, licence)
+    logging = (1, len(log), log) if log else (0, 0, 0)
+    return bpf(Bpf.PROG_LOAD, "IIQQIIQ8x16s", *head, *logging, name.encode()[:15])
 
-    def attempt(*log: int | Buffer) -> int:
-        head = (program_type, len(instructions) // 8, code, licence)
-        return bpf(Bpf.PROG_LOAD, "IIQQIIQ8x16s", *head, *log, name.encode()[:15])
 
-    try:
-        return attempt(0, 0, 0)
-    except OSError as error:
-        log = buffer(_VERIFIER_LOG_BYTES)
-        try:
-            return attempt(1, len(log), log)
-        except OSError:
-            last_lines = log.value.decode(errors="replace").splitlines()[-3:]
-            raise OSError(error.errno, "; ".join([str(error.strerror), *last_lines])) from None
+def verifier_log(program_type: int, instructions: bytes) -> str:
+    """Loads a refused program again, as keeping a log would slow every load."""
+    log = buffer(_VERIFIER_LOG_BYTES)
+    with suppress(OSError):
+        os.close(load_program("refused", program_type, instructions, log))
+    return log.value.decode(errors="replace")
 
 
 def wait_for_running_programs() -> None:

@@ -37,7 +37,7 @@ class Follower:
         self._receiving = "mad_received" if sees_mad_layer else "cm_recv_handler"
         self.ends = Ends(capacity)
         self._outcomes = Outcomes(self.ends, emit)
-        self._wire = Wire(self.ends, self._outcomes, emit, sees_ids)
+        self.wire = Wire(self.ends, self._outcomes, emit, sees_ids)
         self._ids = Ids(self.ends, self._outcomes, emit, host.name_owner)
 
     def follow(self, seen: Sighting) -> None:
@@ -56,13 +56,13 @@ class Follower:
             end.device = seen.device
             end.netdev = self._host.netdev_of(seen.device, seen.port_number)
         if seen.site == "mad_sent":
-            self._wire.sent(end, seen, mad)
+            self.wire.sent(end, seen, mad)
         elif seen.site == "cm_send_handler":
-            self._wire.send_callback(end, seen, mad)
+            self.wire.send_callback(end, seen, mad)
         elif seen.site == "cm_recv_handler":
-            self._wire.callback(end, seen, mad)
+            self.wire.callback(end, seen, mad)
         if seen.site == self._receiving:
-            self._wire.received(end, seen, mad)
+            self.wire.received(end, seen, mad)
 
     def _follow_id(self, seen: Sighting, facts: Id) -> None:
         if not (end := self.ends.of_id(seen, facts)):

@@ -27,33 +27,44 @@ class Reach(NamedTuple):
 
 def choose(choice: str, reach: Reach, kinds: Collection[str], phases: bool) -> list[Hook]:
     """In the order of attaching: what ends something comes before what begins it."""
-    hooks = []
+    of_rdma_cm, of_ib_cm = [], []
     if reach.ids:
-        hooks += [Hook("tracepoint", f"cm_{name}") for name in _ID_TRACEPOINTS.split()]
+        of_rdma_cm += [Hook("tracepoint", f"cm_{name}") for name in _ID_TRACEPOINTS.split()]
     if choice in FUNCTION_HOOKS:
-        hooks += _function_hooks(choice, reach, kinds, phases)
+        of_rdma_cm += _rdma_cm_functions(choice, reach, phases)
+        of_ib_cm += _ib_cm_functions(choice, reach, kinds)
     if reach.mad_layer:
-        hooks += [Hook("tracepoint", f"ib_mad_{name}") for name in _MAD_TRACEPOINTS.split()]
+        of_ib_cm += [Hook("tracepoint", f"ib_mad_{name}") for name in _MAD_TRACEPOINTS.split()]
+    return [
+        *(hook._replace(module="rdma_cm") for hook in of_rdma_cm),
+        *(hook._replace(module="ib_cm") for hook in of_ib_cm),
+    ]
+
+
+def _both(choice: str, function: str, without: str | None = None) -> list[Hook]:
+    return [Hook(kind, function, without) for kind in reversed(CALL_KINDS[choice])]
+
+
+def _rdma_cm_functions(choice: str, reach: Reach, phases: bool) -> list[Hook]:
+    _, back = CALL_KINDS[choice]
+    hooks = _both(choice, "cma_ib_req_handler", "listener_mismatch") if reach.rdma_cm else []
+    if reach.ids:
+        hooks += [hook for call in _ID_CALLS.split() for hook in _both(choice, f"rdma_{call}")]
+    if reach.ids and phases:
+        hooks += [Hook(back, "rdma_create_user_id"), Hook(back, "__rdma_create_kernel_id")]
     return hooks
 
 
-def _function_hooks(choice: str, reach: Reach, kinds: Collection[str], phases: bool) -> list[Hook]:
-    entry, back = CALL_KINDS[choice]
-
-    def both(function: str, without: str | None = None) -> list[Hook]:
-        return [Hook(back, function, without), Hook(entry, function, without)]
-
+def _ib_cm_functions(choice: str, reach: Reach, kinds: Collection[str]) -> list[Hook]:
+    entry, _ = CALL_KINDS[choice]
     hooks = [Hook(entry, "cm_send_handler", "time-outs of connections without an rdma_cm id")]
-    if reach.rdma_cm:
-        hooks += both("cma_ib_req_handler", "listener_mismatch")
-    if reach.ids:
-        hooks += [hook for call in _ID_CALLS.split() for hook in both(f"rdma_{call}")]
-    if reach.ids and phases:
-        hooks += [Hook(back, "rdma_create_user_id"), Hook(back, "__rdma_create_kernel_id")]
-
     if "call" in kinds or "state" in kinds:
-        for function in ("ib_cm_listen", *(f"ib_send_cm_{name}" for name in _SERVICES.split())):
-            hooks += both(function, f"calls of {function}")
+        # fexit finds the result after the arguments, and this had one more before Linux 6.1.
+        hooks += _both("kprobe", "ib_cm_listen", "calls of ib_cm_listen")
+        for name in _SERVICES.split():
+            hooks += _both(choice, f"ib_send_cm_{name}", f"calls of ib_send_cm_{name}")
+        successor = _both(choice, "ib_prepare_cm_mra", "calls that prepare an MRA")
+        hooks += [hook._replace(spare_for="ib_send_cm_mra") for hook in successor]
         hooks.append(Hook(entry, "cm_queue_work_unlock", "some states"))
     else:
         without = "the module behind a connection without an rdma_cm id"

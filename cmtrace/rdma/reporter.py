@@ -31,7 +31,7 @@ class _Draft(NamedTuple):
 
 class Reporter:
     def __init__(self, session: Session, host: LiveHost, struct_owner: CType, holds: bool) -> None:
-        self._session, self._host, self._holds = session, host, holds
+        self._session, self._host, self.holds = session, host, holds
         self._flags_at = struct_owner.flags.offset
         self._held: dict[End, list[_Draft]] = {}
         self._events: list[Event] = []
@@ -49,7 +49,7 @@ class Reporter:
             return
         draft = _Draft(kind, seen.time_ns, fields | {"cm_state": end.cm_state})
         self._held.setdefault(end, []).append(draft)
-        if end.settled or not self._holds:
+        if end.settled or not self.holds:
             self._release(end)
 
     def take(self, now_ns: int | None) -> list[Event]:

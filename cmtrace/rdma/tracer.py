@@ -1,38 +1,34 @@
 """Traces RDMA: finds what this host lets it see, and turns the ring's sightings into events."""
 
 import time
-from pathlib import Path
 
 from cmtrace.batch import Batch
 from cmtrace.errors import Unavailable
+from cmtrace.kernel import modules, privileges
+from cmtrace.kernel.blind_spots import BlindSpot
 from cmtrace.kernel.btf import KERNEL_BTF, KernelBtf
 from cmtrace.kernel.objects import open_object
 from cmtrace.kernel.probes import Probes
 from cmtrace.kernel.ring import Ring
-from cmtrace.kernel.session import Session
-from cmtrace.rdma import hooks
+from cmtrace.kernel.session import Plan, Session
+from cmtrace.rdma import PRIVATE_STRUCTS, hooks
 from cmtrace.rdma.follower import Follower
 from cmtrace.rdma.host import LiveHost
 from cmtrace.rdma.reporter import Reporter
 from cmtrace.rdma.sightings import Reader
-
-_MODULES = Path("/sys/module")
-#: A private struct of each module, by which to tell that it is built into the kernel.
-_PRIVATE_STRUCTS = {"ib_cm": "cm_id_private", "rdma_cm": "rdma_id_private"}
 
 _NO_FUNCTIONS = (
     "without function hooks, RDMA listens and calls that fail at once go unseen, and "
     "listener_mismatch shows as rejected"
 )
 _NO_IDS = "with BCC, RDMA shows what its messages tell: no owners, listens, resends or iWARP"
-_NO_RDMA_CM = "rdma_cm is not loaded: if it is loaded later, its connections will have no owners"
 
 
 def _reach(session: Session) -> hooks.Reach:
     kernel = KernelBtf()
-    built_in = {name for name, struct in _PRIVATE_STRUCTS.items() if kernel.mentions(struct)}
-    modules = {name for name in _PRIVATE_STRUCTS if (_MODULES / name).exists()} - built_in
-    loaded = built_in | modules
+    built_in = {name for name, struct in PRIVATE_STRUCTS.items() if kernel.mentions(struct)}
+    as_modules = {name for name in PRIVATE_STRUCTS if modules.instance(name)} - built_in
+    loaded = built_in | as_modules
     if "ib_cm" not in loaded:
         raise Unavailable(
             "the RDMA connection manager is not loaded",
@@ -40,9 +36,22 @@ def _reach(session: Session) -> hooks.Reach:
         )
     if session.engine.name == "BCC":
         return hooks.Reach(mad_layer=False, ids=False, rdma_cm="rdma_cm" in loaded)
-    if bare := sorted(name for name in modules if not KERNEL_BTF.with_name(name).exists()):
+    if bare := sorted(name for name in as_modules if not KERNEL_BTF.with_name(name).exists()):
         raise Unavailable(f"the module {bare[0]} has no BTF", "use --engine bcc")
+    if as_modules and "CAP_SYS_ADMIN" not in privileges.held():
+        raise Unavailable("a module's BTF is closed to us", "grant CAP_SYS_ADMIN, or run as root")
     return hooks.Reach(mad_layer=True, ids="rdma_cm" in loaded, rdma_cm="rdma_cm" in loaded)
+
+
+def plan(session: Session, choice: str, reach: hooks.Reach | None = None) -> Plan:
+    options, kinds, reach = session.options, session.filters.events, reach or _reach(session)
+    if options.phases and (choice == "tracepoint" or not reach.mad_layer):
+        raise Unavailable(
+            "RDMA's phases need function hooks and the modules' BTF",
+            "use --engine libbpf with --hooks fentry or kprobe, or leave out --phases",
+        )
+    chosen = hooks.choose(choice, reach, kinds, options.phases is not False and "connect" in kinds)
+    return Plan(open_object("rdma"), chosen, {"rdma_ring": options.buffer_size}, {})
 
 
 def _choices(asked: str, reach: hooks.Reach) -> list[str]:
@@ -63,7 +72,8 @@ class RdmaTracer:
         self._reach = reach = _reach(session)
         self._object = open_object("rdma")
         self.probes = session.first_that_works(_choices(session.options.hooks, reach), self._load)
-        self.notes = self._notes()
+        self.notes = [_NO_FUNCTIONS] if self.hooks == "tracepoint" else []
+        self.notes += [] if reach.mad_layer else [_NO_IDS]
 
         self._host = LiveHost(session.owners)
         struct_owner = self._object.types.struct("owner")
@@ -77,6 +87,15 @@ class RdmaTracer:
         )
         self._reader = Reader(self._object.types)
         self.ring = Ring(session.maps["rdma_ring"], self._reader.record_bytes)
+
+    def blind_spots(self) -> list[BlindSpot]:
+        return self.probes.blind_spots()
+
+    def hook_module(self, name: str) -> None:
+        reach = _reach(self._session)
+        self.probes.hook_module(name, plan(self._session, self.hooks, reach).hooks)
+        if name == "rdma_cm" and reach.ids:
+            self._follower.wire.sees_ids = self._reporter.holds = True
 
     def read(self, batch: Batch) -> None:
         known_until_ns = time.monotonic_ns()
@@ -100,22 +119,5 @@ class RdmaTracer:
         self.ring.close()
 
     def _load(self, choice: str) -> Probes:
-        options, kinds = self._session.options, self._session.filters.events
-        if options.phases and (choice == "tracepoint" or not self._reach.mad_layer):
-            raise Unavailable(
-                "RDMA's phases need function hooks and the modules' BTF",
-                "use --engine libbpf with --hooks fentry or kprobe, or leave out --phases",
-            )
         self.hooks = choice
-        phases = options.phases is not False and "connect" in kinds
-        chosen = hooks.choose(choice, self._reach, kinds, phases)
-        return self._session.load(self._object, chosen, {"rdma_ring": options.buffer_size})
-
-    def _notes(self) -> list[str]:
-        notes = [_NO_FUNCTIONS] if self.hooks == "tracepoint" else []
-        if not self._reach.ids:
-            notes.append(_NO_RDMA_CM if self._reach.mad_layer else _NO_IDS)
-        missing = {hook.without: error for hook, error in self.probes.skipped.items()}
-        return notes + [
-            f"{error.reason}, so these go unseen: {without}" for without, error in missing.items()
-        ]
+        return self._session.load(plan(self._session, choice, self._reach))

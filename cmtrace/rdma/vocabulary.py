@@ -127,6 +127,10 @@ EVENTS = {
     "MULTICAST_ERROR": "the id could not join a multicast group, or was dropped from it",
     "ADDR_CHANGE": "the interface under the id changed, as in a bond's failover",
     "TIMEWAIT_EXIT": "the QP number of a closed connection may be used again",
+    "ADDRINFO_RESOLVED": "the subnet manager has said where an InfiniBand service is",
+    "ADDRINFO_ERROR": "the subnet manager knows no such InfiniBand service, or did not answer",
+    "USER": "the application wrote this event to its own channel",
+    "INTERNAL": "the application's library wrote this event to its own channel",
 }
 
 #: What a SIDR_REP or an APR can say, in the order of their numbers.

@@ -18,7 +18,7 @@ _RESENT = (*REQUESTS, "REP", "DREQ")
 
 class Wire:
     def __init__(self, ends: Ends, outcomes: Outcomes, emit: Emit, sees_ids: bool) -> None:
-        self._ends, self._outcomes, self._emit, self._sees_ids = ends, outcomes, emit, sees_ids
+        self._ends, self._outcomes, self._emit, self.sees_ids = ends, outcomes, emit, sees_ids
 
     def sent(self, end: End, seen: Sighting, mad: Mad) -> None:
         end.learn_from_message(mad, sent=True)
@@ -90,7 +90,7 @@ class Wire:
             end.evidence = verdict
 
     def _never_offered(self, end: End) -> bool:
-        return self._sees_ids and not end.id and bool(end.request and end.request.addresses)
+        return self.sees_ids and not end.id and bool(end.request and end.request.addresses)
 
     def _received_refusal(self, end: End, seen: Sighting, mad: Mad) -> None:
         # If the server is on this host, its end may have shown that no application refused.

@@ -52,6 +52,7 @@ class Replay:
         private_data: bool,
     ) -> None:
         self.paths = find_files(paths)
+        self.notes: list[str] = []
         self._private_data = private_data
         self._tests = matching.all_tests(filters)
         self._readers = [Reader(path, warn) for path in self.paths]

@@ -5,6 +5,7 @@ import pytest
 
 import cmtrace
 from tests.conftest import IN_GUEST
+from tests.live import containers
 from tests.live.actors import Namespace
 from tests.live.program import Programs
 from tests.live.world import TracedWorld, World
@@ -54,6 +55,12 @@ def program(net, tmp_path):
     programs = Programs(net, tmp_path)
     yield programs
     programs.close()
+
+
+@pytest.fixture(scope="module")
+def container_cgroup():
+    with containers.container_cgroup() as leaf:
+        yield leaf
 
 
 @pytest.fixture

@@ -25,9 +25,8 @@ def unseen(tracer):
     """Detaching stands in for the skip, which cannot be provoked at will. Neither is counted by
     the kernel."""
     (probes,) = tracer.source.session.probes
-    hooks, probes.attached = probes.attached, []
-    while probes._links:
-        os.close(probes._links.pop())
+    hooks = probes.attached
+    probes.detach(hooks)
     yield
     probes.attach(hooks)
 

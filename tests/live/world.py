@@ -25,6 +25,22 @@ NO_LINGER = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 both_versions = pytest.mark.parametrize("ip", [4, 6], ids=["ipv4", "ipv6"])
 
 
+class SkippedProbe(Exception):
+    """The kernel skipped a probe during a scenario that then failed, so pytest runs it again."""
+
+
+@contextmanager
+def unless_skipped(count_skips):
+    """Repeats the scenario if the block fails, and the count of skips has risen meanwhile."""
+    before = count_skips()
+    try:
+        yield
+    except AssertionError as failure:
+        if skips := count_skips() - before:
+            raise SkippedProbe(f"{skips} skipped") from failure
+        raise
+
+
 def eventually(condition, what="the condition"):
     deadline = time.monotonic() + PATIENCE_S
     while not (value := condition()):
