@@ -6,6 +6,9 @@ PATH=$PATH:/usr/sbin:/sbin
 
 install_packages() {
     apt-get -qq update
+    # Where libbpf is older than 1.0, as on Ubuntu 22.04, cmtrace runs on BCC.
+    local engine=(libbpf1)
+    [ -n "$(apt-cache pkgnames libbpf1)" ] || engine=(python3-bpfcc "linux-headers-$(uname -r)")
     DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends \
-        libbpf1 python3-venv "$@" >/dev/null
+        "${engine[@]}" python3-venv "$@" >/dev/null
 }

@@ -11,6 +11,8 @@ def pytest_addoption(parser):
         default="fentry,kprobe" if IN_GUEST else "syscall,tracepoint",
         help="the kinds of hook to run the live scenarios with; bcc is kprobes through BCC",
     )
+    parser.addoption("--all", action="store_true", help="run the whole matrix of guests")
+    parser.addoption("--turn", type=int, help="load each setting in only one way: which one")
 
 
 def pytest_generate_tests(metafunc):
@@ -20,6 +22,12 @@ def pytest_generate_tests(metafunc):
 
 
 def _runs_here(item):
+    if item.get_closest_marker("own_run"):
+        named = any(
+            argument.partition("::")[0].endswith(item.path.name) for argument in item.config.args
+        )
+        if not (IN_GUEST and named):
+            return False
     if item.get_closest_marker("native" if IN_GUEST else "guest_only"):
         return False
     needs = item.get_closest_marker("needs")

@@ -16,6 +16,16 @@ def cmtrace(*arguments, status=0, prefix=(), **options):
     return result
 
 
+def hiding(script):
+    """A prefix that runs the script first, with mounts of its own."""
+    return ["unshare", "--mount", "sh", "-c", f'{script} && exec "$@"', "sh"]
+
+
+def findings(**options):
+    """The rows of `doctor`, by name."""
+    return {finding["check"].strip(): finding for finding in rows("doctor", **options)}
+
+
 def rows(*arguments, **options):
     lines = cmtrace(arguments[0], "--format", "json", *arguments[1:], **options).stdout.splitlines()
     return [json.loads(line) for line in lines]

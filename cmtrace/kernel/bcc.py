@@ -43,9 +43,22 @@ def headers() -> Path:
     )
 
 
-def _run_compiler(text: str, flags: list[str], programs: list[str]) -> dict[str, str]:
+def _flags(source: BpfObject) -> list[str]:
+    flags = ["-DENGINE_BCC", f"-DMACHINE_{MACHINE}", f"-I{SOURCES}", "-w", "-g0"]
+    flags += ["-fms-extensions"]  # Linux 6.19 needs it, and older BCCs do not pass it
+    map_names = [*source.types.maps(), "settings"]
+    flags += [f"-DMAP_ID_{name}={number}" for number, name in enumerate(map_names)]
+    return flags + shlex.split(os.environ.get("CMTRACE_BCC_FLAGS", ""))
+
+
+def compiler_request(source: BpfObject, programs: list[str]) -> str:
+    wrappers = [f"int {each}(void *ctx) {{ return run_{each}(ctx); }}" for each in programs]
+    text = "\n".join([f'#include "{source.name}.bpf.c"', *wrappers])
+    return json.dumps({"text": text, "flags": _flags(source), "programs": programs})
+
+
+def _run_compiler(request: str = '{"programs": []}') -> dict[str, str]:
     """With no programs, this only checks that the binding is there."""
-    request = json.dumps({"text": text, "flags": flags, "programs": programs})
     for python in filter(os.path.exists, PYTHONS):
         command = [python, "-I", bcc_compiler.__file__]
         result = subprocess.run(
@@ -88,23 +101,16 @@ def compile_hooks(
     source: BpfObject, hooks: Sequence[Hook], tell: Callable[[str], None]
 ) -> dict[str, str]:
     """Each program's instructions, from the cache where they are in it."""
-    name, programs = source.name, dict.fromkeys(hook.program for hook in hooks)
-    map_names = [*source.types.maps(), "settings"]
-    flags = ["-DENGINE_BCC", f"-DMACHINE_{MACHINE}", f"-I{SOURCES}", "-w", "-g0"]
-    flags += ["-fms-extensions"]  # Linux 6.19 needs it, and older BCCs do not pass it
-    flags += [f"-DMAP_ID_{map_name}={number}" for number, map_name in enumerate(map_names)]
-    flags += shlex.split(os.environ.get("CMTRACE_BCC_FLAGS", ""))
-    cache, compiled = _cache_file(name, flags), {}
+    programs = dict.fromkeys(hook.program for hook in hooks)
+    cache, compiled = _cache_file(source.name, _flags(source)), {}
     if cache:
         with suppress(OSError, ValueError):
             compiled = json.loads(cache.read_text())
 
     if missing := [program for program in programs if program not in compiled]:
         kept = f"; they are kept in {CACHE}" if cache else ""
-        tell(f"compiling the {name} probes with BCC, which can take a minute{kept}")
-        wrappers = [f"int {each}(void *ctx) {{ return run_{each}(ctx); }}" for each in missing]
-        text = "\n".join([f'#include "{name}.bpf.c"', *wrappers])
-        compiled |= _run_compiler(text, flags, missing)
+        tell(f"compiling the {source.name} probes with BCC, which can take a minute{kept}")
+        compiled |= _run_compiler(compiler_request(source, missing))
         if cache:
             with suppress(OSError):
                 draft = cache.with_suffix(f".{os.getpid()}")
@@ -133,7 +139,7 @@ class Bcc:
             headers()
         except Unavailable as no_headers:
             try:
-                _run_compiler("", [], [])
+                _run_compiler()
             except Unavailable as no_binding:
                 reason = f"{no_binding.reason}, and this kernel's headers"
                 raise Unavailable(reason, f"{no_headers.remedy}; {no_binding.remedy}") from None

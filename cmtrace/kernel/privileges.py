@@ -9,6 +9,7 @@ _BITS = {
     "CAP_DAC_READ_SEARCH": 2,
     "CAP_SYS_PTRACE": 19,
     "CAP_SYS_ADMIN": 21,
+    "CAP_SYSLOG": 34,
     "CAP_PERFMON": 38,
     "CAP_BPF": 39,
 }
@@ -25,6 +26,7 @@ ADDS = {
     "CAP_DAC_READ_SEARCH": f"{_OLDER_OWNERS}, and syscall hooks for a user who is not root",
     "CAP_SYS_ADMIN": f"{_OTHER_NAMESPACES}, hooks in modules, RDMA, and on Debian kprobes and "
     "syscall hooks",
+    "CAP_SYSLOG": "the names of modules that use ib_cm without rdma_cm",
 }
 
 

@@ -21,6 +21,9 @@ _NO_FUNCTIONS = (
     "without function hooks, RDMA listens and calls that fail at once go unseen, and "
     "listener_mismatch shows as rejected"
 )
+_NO_SYMBOLS = BlindSpot(
+    "kallsyms", "it lacks CAP_SYSLOG", privileges.ADDS["CAP_SYSLOG"], "grant it, or run as root"
+)
 _NO_IDS = "with BCC, RDMA shows what its messages tell: no owners, listens, resends or iWARP"
 
 
@@ -89,7 +92,7 @@ class RdmaTracer:
         self.ring = Ring(session.maps["rdma_ring"], self._reader.record_bytes)
 
     def blind_spots(self) -> list[BlindSpot]:
-        return self.probes.blind_spots()
+        return self.probes.blind_spots() + [_NO_SYMBOLS] * ("CAP_SYSLOG" not in privileges.held())
 
     def hook_module(self, name: str) -> None:
         reach = _reach(self._session)

@@ -1,96 +1,108 @@
 """The guests run beside the other tests, and each keeps a core busy."""
 
 import os
-import signal
+import shlex
+import shutil
 import subprocess
-import sys
-from concurrent import futures
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.guest import kernels
-from tests.guest.boot import REPOSITORY, boot
+from tests.guest import boot, matrix, systems
 
-PATIENCE_S = 20 * 60
-#: Runs a command to which the folder $0 looks like this kernel's modules, where BCC seeks headers.
-_AS_OURS = """
-mkdir -p /lib/modules
-mount -t tmpfs none /lib/modules
-ln -s "$0" "/lib/modules/$(uname -r)"
-exec "$@"
-"""
+PATIENCE_S = 60 * 60
+_PYTEST = ["python3", "-m", "pytest", "-q", "--tb=short", "--durations=5"]
 
 
-class Guest:
-    def __init__(self, kernel, folder):
-        self.kernel, self.folder = kernel, folder
-        self.log = folder / "log"
-        self._process = self._running = None
+class Farm:
+    """Runs the boots in turn, as many at once as there are cores."""
 
-    def start(self):
-        self._running = self._running or futures.ThreadPoolExecutor().submit(self._run)
+    def __init__(self, config):
+        self._everything = config.getoption("--all")
+        self._folders = config._tmp_path_factory
+        cores = len(os.sched_getaffinity(0))
+        self._pool = ThreadPoolExecutor(cores)
+        self._host_done = threading.Event()
+        if cores > 1:
+            self._pool.submit(self._host_done.wait)  # this machine's own tests keep a core
+        self._locks = {name: threading.Lock() for name in systems.SYSTEMS}
+        self._projects, self._boots, self._processes = {}, {}, []
+        self._stopped = False
 
-    def wait(self):
-        futures.wait([self._running], PATIENCE_S)
-        self.stop()
-        self.status = self._running.result()
+    def start(self, chosen):
+        self._boots[chosen.name] = self._pool.submit(
+            self._run, chosen, self._folders.mktemp("boot")
+        )
 
-    def _run(self):
-        """One boot runs the live scenarios with each kind of hook, and then RDMA."""
-        kernels.unpack(self.kernel)
-        cache = {"CACHE_DIRECTORY": str(self.folder / "bcc")}
-        if self.kernel.with_headers:
-            modules = self.kernel.root / "lib/modules" / self.kernel.release
-            command = ["unshare", "--mount", "sh", "-ec", _AS_OURS, modules]
-            command += [sys.executable, "-m", "tests.guest.precompile"]
-            subprocess.run(command, env=os.environ | cache, cwd=REPOSITORY, check=True)
-        command = ["env", f"CACHE_DIRECTORY={cache['CACHE_DIRECTORY']}", f"KEEP={self.folder}"]
-        command += [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
-        command += ["--hooks", "fentry,kprobe" + ",bcc" * self.kernel.with_headers]
-        command += [f"--junitxml={self.folder}/junit.xml", "tests/live", "tests/rdma"]
-        options = {
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.STDOUT,
-            "start_new_session": True,
-        }
-        self._process = boot(self.kernel, command, self.folder, **options)
-        with self._process, self.log.open("wb", buffering=0) as log:
-            log.writelines(self._process.stdout)
-        return self._process.returncode
+    def wait(self, chosen):
+        """Gives the folder with the guest's log and results."""
+        self._host_done.set()
+        return self._boots[chosen.name].result()
+
+    def project(self, name):
+        """The checkout as prepared for a system, which is built first."""
+        with self._locks[name]:
+            if name not in self._projects:
+                systems.build(systems.SYSTEMS[name])
+                folder = self._folders.mktemp("project") / "project"
+                boot.prepare(systems.SYSTEMS[name], folder.parent)
+                self._projects[name] = folder
+            return self._projects[name]
 
     def stop(self):
-        if self._process and self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
+        self._stopped = True
+        self._host_done.set()
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        for process in self._processes:
+            process.kill()
+
+    def _run(self, chosen, folder):
+        shutil.copytree(self.project(chosen.system), folder / "project")
+        script = "; ".join(
+            shlex.join([*_PYTEST, *arguments, f"--junitxml=results/{suite}.xml"])
+            for suite, arguments in chosen.runs(self._everything).items()
+        )
+        system, command = systems.SYSTEMS[chosen.system], ["sh", "-c", script]
+        with (folder / "log").open("wb") as log:
+            output = {"stdout": log, "stderr": subprocess.STDOUT}
+            guest = boot.start(system, folder, command, chosen.cpus, chosen.kernel_flags, **output)
+        self._processes.append(guest)
+        try:
+            guest.wait(0 if self._stopped else PATIENCE_S)
+        except subprocess.TimeoutExpired:
+            guest.kill()
+        boot.fetch_results(folder)
+        return folder
 
 
-_guests = {}
+_FARM = pytest.StashKey()
+
+
+def pytest_generate_tests(metafunc):
+    if "chosen" in metafunc.fixturenames:
+        boots = matrix.ALL if metafunc.config.getoption("--all") else matrix.CI
+        metafunc.parametrize("chosen", boots, ids=lambda each: each.name)
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: "guest" in item.fixturenames)
+    items.sort(key=lambda item: "farm" in item.fixturenames)
 
 
 def pytest_collection_finish(session):
-    chosen = [item for item in session.items if "guest" in item.fixturenames]
-    if session.config.option.collectonly or not chosen:
-        return
-    kernels_chosen = dict.fromkeys(item.callspec.params["guest"] for item in chosen)
-    for index, kernel in enumerate(kernels_chosen):
-        _guests[kernel] = Guest(kernel, session.config._tmp_path_factory.mktemp(kernel.series))
-        # The first has the most to do. One that lacks a core of its own would only slow it.
-        if index == 0 or index + 1 < len(os.sched_getaffinity(0)):
-            _guests[kernel].start()
+    users = [item for item in session.items if "farm" in item.fixturenames]
+    if users and not session.config.option.collectonly:
+        farm = session.config.stash[_FARM] = Farm(session.config)
+        for item in users:
+            if "chosen" in item.fixturenames:
+                farm.start(item.callspec.params["chosen"])
 
 
-def pytest_sessionfinish():
-    for guest in _guests.values():
-        guest.stop()
+def pytest_sessionfinish(session):
+    if farm := session.config.stash.get(_FARM, None):
+        farm.stop()
 
 
-@pytest.fixture(params=kernels.offered(), ids=lambda kernel: kernel.series)
-def guest(request):
-    """A guest that has finished."""
-    for guest in _guests.values():
-        guest.start()
-    _guests[request.param].wait()
-    return _guests[request.param]
+@pytest.fixture
+def farm(request):
+    return request.config.stash[_FARM]

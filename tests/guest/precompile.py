@@ -10,9 +10,12 @@ from cmtrace.kernel.session import CGROUP_NAME, owner_hooks
 from cmtrace.rdma import hooks as rdma
 from cmtrace.tcp import hooks as tcp
 
-reach = rdma.Reach(mad_layer=False, ids=False, rdma_cm=True)
-for name, hooks in (
-    ("tcp", [hook for kind in ("kprobe", "syscall") for hook in tcp.choose(kind, KINDS, True)]),
-    ("rdma", rdma.choose("kprobe", reach, KINDS, phases=True)),
-):
-    compile_hooks(open_object(name), [*owner_hooks(True), CGROUP_NAME, *hooks], print)
+_REACH = rdma.Reach(mad_layer=False, ids=False, rdma_cm=True)
+HOOKS = {
+    "tcp": [hook for kind in ("kprobe", "syscall") for hook in tcp.choose(kind, KINDS, True)],
+    "rdma": rdma.choose("kprobe", _REACH, KINDS, phases=True),
+}
+
+if __name__ == "__main__":
+    for name, hooks in HOOKS.items():
+        compile_hooks(open_object(name), [*owner_hooks(True), CGROUP_NAME, *hooks], print)

@@ -1,10 +1,10 @@
-"""A copy of this checkout for one guest, with all compiled that the guest would be slow at."""
+"""A copy of this checkout for one guest, and a way into its system without booting it."""
 
 import shutil
 import subprocess
 from pathlib import Path
 
-from tests.guest.systems import PROJECT, compile_python
+from tests.guest.systems import PROJECT
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 ENVIRONMENT = {
@@ -50,13 +50,3 @@ def run_natively(system, folder, command, headers=None):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout
-
-
-def prepare(system, folder):
-    copy_to(folder)
-    if system.architecture != "amd64":
-        compile_python(system, folder, PROJECT)
-        return
-    run_natively(system, folder, ["python3", "-m", "compileall", "-q", "cmtrace"])
-    run_natively(system, folder, ["python3", "-m", "pytest", "--co", "-q", "tests/live", "tests/rdma"])
-    run_natively(system, folder, ["python3", "-m", "tests.guest.precompile"])

@@ -14,8 +14,8 @@ from tests.guest import debian
 
 _BCC = ["base-files", "coreutils", "dash", "libc-bin", "python3", "python3-bpfcc"]
 _TOOLS = """
-    base-passwd bash bpftool busybox-static curl grep ibverbs-providers iproute2 kmod mount
-    ncurses-base nftables nginx rdmacm-utils tmux util-linux
+    base-passwd bash busybox-static grep ibverbs-providers iproute2 kmod mount
+    ncurses-base nftables nginx rdmacm-utils util-linux
 """
 _PYTHON_PACKAGES = "click msgspec prometheus-client pytest pytest-rerunfailures rich tabulate"
 #: Where a guest has this checkout.
@@ -75,7 +75,9 @@ def _kernel(system):
     (image,) = [name for name in source.dependencies(meta) if name.startswith("linux-image-")]
     packages = [image, image.replace("-image-", "-headers-")]
     parts = re.compile(r"linux-(base|binary|modules|headers)-\d")
-    packages += [part for each in packages for part in source.dependencies(each) if parts.match(part)]
+    packages += [
+        part for each in packages for part in source.dependencies(each) if parts.match(part)
+    ]
     return source, sorted({f"{name}={source.version(name)}" for name in packages})
 
 

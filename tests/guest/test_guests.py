@@ -1,31 +1,46 @@
-"""Debian's stock kernels pass the live scenarios, and what they record reads the same here."""
+"""Debian's stock kernels pass their suites, and each of Debian's BCCs compiles the probes."""
 
-from collections import Counter
+import json
 from xml.etree import ElementTree
 
-from tests.guest import kernels
+import pytest
+
+from cmtrace.kernel import bcc
+from cmtrace.kernel.objects import open_object
+from tests.guest import matrix, precompile, project, systems
 from tests.guest.views import VIEWS, show
 
 
-def test_debian_offers_a_kernel():
-    assert kernels.offered(), "the guests need Debian's linux-image packages: run apt-get update"
+@pytest.mark.parametrize(("compiler", "headers"), matrix.MIXED_BCC)
+def test_bcc_compiles_against_another_releases_headers(farm, tmp_path, compiler, headers):
+    """With its own release's headers it compiles every program, for the guests to load."""
+    compiler, headers = systems.SYSTEMS[compiler], systems.SYSTEMS[headers]
+    for system in (compiler, headers):
+        systems.build(system)
+    project.copy_to(tmp_path)
+    for name, hooks in precompile.HOOKS.items():
+        # Any one program has the compiler read every source. This one has the atomics too.
+        program = hooks[0].program
+        request = bcc.compiler_request(open_object(name), [program])
+        (tmp_path / "request").write_text(request.replace(str(project.REPOSITORY), systems.PROJECT))
+        script = "python3 -I cmtrace/kernel/bcc_compiler.py < request"
+        answer = project.run_natively(compiler, tmp_path, ["sh", "-c", script], headers)
+        assert len(json.loads(answer)[program]) > 1000
 
 
-def test_the_scenarios_pass(guest):
-    assert guest.status == 0, guest.log.read_text(errors="replace")[-20_000:]
-    cases = list(ElementTree.parse(guest.folder / "junit.xml").iter("testcase"))
-    assert not [case.get("name") for case in cases if case.find("skipped") is not None]
-    ran = Counter(
-        word
-        for case in cases
-        for word in ("[fentry", "[kprobe", "[bcc", "tests.rdma")
-        if word in case.get("classname") + case.get("name")
-    )
-    assert ran["[fentry"] == ran["[kprobe"] > 0 and ran["tests.rdma"] > 0
-    assert ran["[bcc"] == ran["[kprobe"] * guest.kernel.with_headers
+def test_the_suites_pass(farm, chosen):
+    folder = farm.wait(chosen)
+    log, results = (folder / "log").read_text(errors="replace"), folder / "results"
+    print(systems.SYSTEMS[chosen.system].release, log[-60_000:], sep="\n")
+    for suite, kinds_of_hook in chosen.suites.items():
+        assert (results / f"{suite}.xml").exists(), f"the guest did not finish {suite}"
+        cases = list(ElementTree.parse(results / f"{suite}.xml").iter("testcase"))
+        bad = [case.get("name") for case in cases if len(case)]  # a failure, an error or a skip
+        assert cases and bad == []
+        for kind in filter(None, kinds_of_hook.split(",")):
+            assert any(f"[{kind}" in case.get("name") for case in cases)
 
-
-def test_a_guests_recording_reads_the_same_here(guest):
-    for view in VIEWS:
-        assert show(view, guest.folder / "guest.jsonl.gz") == (guest.folder / view).read_text()
-    assert '"proto":"rdma"' in (guest.folder / "summary").read_text()
+    if "rdma" in chosen.suites:  # what it recorded reads the same here
+        for view in VIEWS:
+            assert show(view, results / "guest.jsonl.gz") == (results / view).read_text()
+        assert '"proto":"rdma"' in (results / "summary").read_text()

@@ -10,6 +10,29 @@ from tests.live.actors import Namespace
 from tests.live.program import Programs
 from tests.live.world import TracedWorld, World
 
+#: Spare worlds for the scenarios that are repeated.
+REPEATS = 10
+_SKIPS = pytest.StashKey()
+
+
+class SkippedProbe(Exception):
+    """The kernel skipped a probe during a scenario that then failed, so pytest runs it again."""
+
+
+def repeat_if_skipped(request, count_skips):
+    request.node.stash[_SKIPS] = count_skips, count_skips()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except AssertionError as failure:
+        count_skips, before = item.stash.get(_SKIPS, (int, 0))
+        if skips := count_skips() - before:
+            raise SkippedProbe(f"the kernel skipped {skips} runs") from failure
+        raise
+
 
 @pytest.fixture(scope="session")
 def how(variant):
@@ -25,7 +48,7 @@ def shared_tracer(request, variant, how):
     users = [item for item in request.session.items if "world" in item.fixturenames]
     count = sum(item.callspec.params["variant"] == variant for item in users)
     # All are kept to the end: a later namespace could get the inode of one that had gone.
-    namespaces = [Namespace() for _ in range(2 * count)]
+    namespaces = [Namespace() for _ in range(2 * (count + REPEATS))]
     inodes = [namespace.inode for namespace in namespaces]
     with cmtrace.trace(netns=inodes, events="all", phases=variant != "tracepoint", **how) as events:
         yield events.source, iter(namespaces)
@@ -35,8 +58,9 @@ def shared_tracer(request, variant, how):
 
 
 @pytest.fixture
-def world(shared_tracer):
+def world(request, shared_tracer):
     live, spare = shared_tracer
+    repeat_if_skipped(request, live.session.missed_runs)
     world = TracedWorld(next(spare), next(spare), live)
     yield world
     world.kill_actors()
@@ -48,6 +72,15 @@ def net():
     world = World(Namespace(), Namespace())
     yield world
     world.close()
+
+
+@pytest.fixture
+def tracer(request, net, how):
+    """Of all that happens in `net`, with nothing else to count."""
+    namespaces, phases = [net.near.inode, net.far.inode], how["hooks"] != "tracepoint"
+    with cmtrace.trace(netns=namespaces, events="all", phases=phases, **how) as tracer:
+        repeat_if_skipped(request, tracer.source.session.counted_skips)
+        yield tracer
 
 
 @pytest.fixture
@@ -66,6 +99,7 @@ def container_cgroup():
 @pytest.fixture
 def conntrack_limit():
     """Machine-wide, so only for a guest."""
+    subprocess.run(["modprobe", "nf_conntrack"], check=True)
     path = Path("/proc/sys/net/netfilter/nf_conntrack_max")
     before = path.read_text()
     yield path

@@ -9,14 +9,20 @@ from tests.live.world import eventually
 from tests.program import CMTRACE
 
 
+def flags(options):
+    return [f"--{name}={value}" for name, value in options.items()]
+
+
 class Running:
-    def __init__(self, argv, stem, **popen):
+    def __init__(self, argv, stem, patience_s=PATIENCE_S, **popen):
         self.out, self.err, ready = (stem.with_suffix(s) for s in (".out", ".err", ".ready"))
         with self.out.open("wb") as out, self.err.open("wb") as err:
             popen = {"stdout": out, "stderr": err} | popen
             self.process = subprocess.Popen([*map(str, argv), "--ready-file", ready], **popen)
         self.pid = self.process.pid
-        eventually(lambda: ready.exists() or self.process.poll() is not None, "the tracer")
+        eventually(
+            lambda: ready.exists() or self.process.poll() is not None, "the tracer", patience_s
+        )
         assert ready.exists(), self.err.read_text()
 
     def freeze(self):

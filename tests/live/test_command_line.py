@@ -12,7 +12,7 @@ import pytest
 
 from tests.live import loads
 from tests.live.world import PORT, SERVER, eventually
-from tests.program import CMTRACE, cmtrace, rows
+from tests.program import CMTRACE, cmtrace, findings, hiding, rows
 
 pytestmark = pytest.mark.native
 
@@ -102,10 +102,6 @@ def test_without_privilege(program):
     assert "needs root" in cmtrace("doctor", prefix=NO_CAPABILITIES, status=1).stdout
 
 
-def hiding(script):
-    return ["unshare", "--mount", "sh", "-c", f'{script} && exec "$@"', "sh"]
-
-
 def test_without_btf(program):
     prefix = hiding("mount -t tmpfs none /sys/kernel/btf")
     result = cmtrace("--engine", "libbpf", *program.scope, prefix=prefix, status=1)
@@ -120,10 +116,10 @@ def test_without_libbpf(program):
 
 
 def test_doctor_agrees_with_what_works(program):
-    findings = {finding["check"]: finding for finding in rows("doctor")}
-    assert findings["tracepoint hooks"]["available"]
+    found = findings()
+    assert found["tracepoint hooks"]["available"]
     for hooks in ("fentry", "kprobe", "syscall"):
-        finding = findings[f"{hooks} hooks"]
+        finding = found[f"{hooks} hooks"]
         arguments = ["--hooks", hooks, "--duration", "1ms", *program.scope]
         said = cmtrace(*arguments, status=0 if finding["available"] else 1).stderr
         assert (f"with {hooks} hooks" if finding["available"] else finding["remedy"]) in said

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from itertools import pairwise
 
 import cmtrace
 from cmtrace.kernel.syscalls import Bpf, bpf
@@ -11,6 +12,7 @@ from tests.live.world import PORT
 
 #: An emulated guest takes minutes over a million, so there it does that only on request.
 CALLS = int(os.getenv("DATA_PATH_CALLS", 10_000 if IN_GUEST else 1_000_000))
+PARTS = 10
 
 
 def chatter(calls):
@@ -23,11 +25,18 @@ def chatter(calls):
 
 
 def test_reads_and_writes_run_no_program(net, how):
+    """The counts take in the whole host's connections and drops. Those can only add, so the work
+    is done in parts, and the quietest part stands for each."""
     statistics = bpf(Bpf.ENABLE_STATS, "I", 0)
     with cmtrace.trace(netns=net.near.inode, events="all", **how) as tracer:
-        net.client.begin(chatter, CALLS)
-        net.client.result(timeout=1200)
-        runs = sum(each.runs for each in tracer.source.tracers[0].probes.runs().values())
+        totals = [0]
+        for _ in range(PARTS):
+            net.client.begin(chatter, CALLS // PARTS)
+            net.client.result(timeout=1200)
+            totals.append(
+                sum(each.runs for each in tracer.source.tracers[0].probes.runs().values())
+            )
     os.close(statistics)
+    runs = PARTS * min(after - before for before, after in pairwise(totals))
     print(f"{runs} runs of our programs during {CALLS:,} reads and writes")
     assert 0 < runs < 1000

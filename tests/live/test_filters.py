@@ -1,21 +1,18 @@
 """The filters in the kernel, and the same filters on a recording of the same events."""
 
 import os
-from pathlib import Path
 
 import pytest
 
 import cmtrace
-from cmtrace.kernel import cgroups
 from tests.live import loads
 from tests.live.actors import Namespace
-from tests.live.program import Programs
-from tests.live.world import PORT, SERVER, World, brief, failing_with, only
+from tests.live.containers import CONTAINER, POD
+from tests.live.program import Programs, flags
+from tests.live.world import CALL_HOOKS, PORT, SERVER, World, brief, failing_with, only
 
-pytestmark = pytest.mark.native
+pytestmark = pytest.mark.needs(*CALL_HOOKS)
 
-CONTAINER = "ab12" * 16
-POD = "0d5e3f1a-7c44-4b6e-9a10-2f8e6b1c9d07"
 OTHER_PORT, CLOSED_PORT, SLOW_PORT = 8443, 9009, 7007
 #: Each with the number of events that it lets through.
 CASES = {
@@ -38,7 +35,7 @@ CASES = {
     "problems": ({"problems": True}, 4),
     "cause": ({"cause": "no_listener"}, 2),
     "exclude_cause": ({"failed": True, "exclude_cause": "no_listener"}, 1),
-    "slow": ({"slow": "500ms"}, 1),
+    "slow": ({"slow": "900ms"}, 1),
     "the_cause_outlives_the_filter": ({"comm": "client", "cause": "no_listener"}, 1),
 }
 
@@ -51,21 +48,9 @@ def use(world, actor, address, port):
     listener.close()
 
 
-@pytest.fixture(scope="module")
-def cgroup():
-    own = Path(cgroups.mount_point(), f"cmtrace-test-{os.getpid()}")
-    pod = own / f"kubepods-burstable-pod{POD.replace('-', '_')}.slice"
-    leaf = pod / f"cri-containerd-{CONTAINER}.scope"
-    leaf.mkdir(parents=True)
-    yield leaf
-    for folder in (leaf, pod, own):
-        folder.rmdir()
-
-
-@pytest.fixture(scope="module")
-def run(request, tmp_path_factory, cgroup):
+def watch(request, cases, how, folder, cgroup):
     """One scenario, seen by a tracer for each case and by a recorder."""
-    world, folder = World(Namespace(), Namespace()), tmp_path_factory.mktemp("filters")
+    world = World(Namespace(), Namespace())
     request.addfinalizer(world.close)
     stranger = world.actor(world.near, "stranger")
     (cgroup / "cgroup.procs").write_text(str(stranger.pid))
@@ -75,13 +60,13 @@ def run(request, tmp_path_factory, cgroup):
     names["cgroup"] = f"/{cgroup.parents[1].name}"
     filters = {
         name: {"netns": [world.near.inode, world.far.inode]}
-        | {key: v.format(**names) if isinstance(v, str) else v for key, v in given.items()}
-        for name, (given, _) in CASES.items()
+        | {key: v.format(**names) if isinstance(v, str) else v for key, v in CASES[name][0].items()}
+        for name in cases
     }
     programs = Programs(world, folder)
     request.addfinalizer(programs.close)
-    recorder = programs.start("record", "--hooks", "syscall", "-o", folder / "all.jsonl")
-    tracers = {name: cmtrace.trace(buffer_size="64K", **given) for name, given in filters.items()}
+    recorder = programs.start("record", *flags(how), "-o", folder / "all.jsonl")
+    tracers = {name: cmtrace.trace(buffer_size="64K", **how, **filters[name]) for name in cases}
 
     use(world, world.client, SERVER[4], PORT)
     use(world, stranger, SERVER[6], OTHER_PORT)
@@ -93,7 +78,17 @@ def run(request, tmp_path_factory, cgroup):
         tracer.stop()
     live = {name: list(tracer) for name, tracer in tracers.items()}
     recorder.stop()
-    return filters, live, folder / "all.jsonl"
+    world.close()
+    return {name: (filters[name], live[name], folder / "all.jsonl") for name in cases}
+
+
+@pytest.fixture(scope="module")
+def runs(request, how, tmp_path_factory, container_cgroup):
+    """In two halves, as a function takes at most 38 fentry and fexit programs."""
+    seen = {}
+    for cases in (list(CASES)[::2], list(CASES)[1::2]):
+        seen |= watch(request, cases, how, tmp_path_factory.mktemp("filters"), container_cgroup)
+    return seen
 
 
 def outline(events):
@@ -101,14 +96,14 @@ def outline(events):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_filter(run, name):
-    filters, live, recording = run
-    assert len(live[name]) == CASES[name][1], outline(live[name])
-    given = {"events": "listen,connect,accept,reject,close"} | filters[name]
-    assert outline(cmtrace.read(recording, **given)) == outline(live[name])
+def test_filter(runs, name):
+    filters, live, recording = runs[name]
+    assert len(live) == CASES[name][1], outline(live)
+    given = {"events": "listen,connect,accept,reject,close"} | filters
+    assert outline(cmtrace.read(recording, **given)) == outline(live)
 
 
-def test_the_container_and_pod_come_from_the_cgroup(run):
-    event = only(run[1]["container"], "connect")
+def test_the_container_and_pod_come_from_the_cgroup(runs):
+    event = only(runs["container"][1], "connect")
     assert (event.container, event.pod_uid, event.uid) == (CONTAINER, POD, 65534)
     assert event.cgroup.endswith(f"{CONTAINER}.scope")

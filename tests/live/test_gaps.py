@@ -2,22 +2,17 @@
 
 import os
 import socket
+from collections import Counter
 from contextlib import contextmanager
 
 import pytest
 
-import cmtrace
 from tests.live import loads
 from tests.live.actors import Namespace
-from tests.live.world import NO_LINGER, PORT, SERVER, eventually, only
+from tests.live.world import NO_LINGER, PORT, SERVER, drained, eventually, only
 
+#: Under the function hooks, a guest takes seconds to detach and attach them all.
 pytestmark = pytest.mark.native
-
-
-@pytest.fixture
-def tracer(net, how):
-    with cmtrace.trace(netns=[net.near.inode, net.far.inode], events="all", **how) as tracer:
-        yield tracer
 
 
 @contextmanager
@@ -33,9 +28,7 @@ def unseen(tracer):
 
 def finish(tracer):
     """Gives the events, and the count of missed runs."""
-    missed = tracer.source.health().missed
-    tracer.stop()
-    return list(tracer), missed
+    return drained(tracer), tracer.source.health().missed
 
 
 def reset(end):
@@ -107,3 +100,20 @@ def test_a_socket_that_went_unseen_lends_nothing_to_the_next_at_its_address(net,
     events, missed = finish(tracer)
     assert "close" not in [event.event for event in events]
     assert 0 < missed <= 22
+
+
+def test_a_socket_whose_birth_went_unseen_does_not_inherit_a_closed_ones_owner(net, tracer):
+    stranger, listener = net.actor(net.near, "stranger"), net.server.listen(SERVER[4], PORT)
+    for actor in (net.client, net.server, stranger):
+        os.sched_setaffinity(actor.pid, [min(os.sched_getaffinity(0))])
+    pairs = [(net.client.connect(SERVER[4], PORT), listener.take()) for _ in range(23)]
+    for _, server in pairs[1::2]:
+        reset(server)
+    with unseen(tracer):
+        for client, _ in pairs[1::2]:
+            client.close()
+        later = [stranger.connect(SERVER[4], PORT) for _ in range(101)]
+    for client in later:
+        reset(client)
+    closes = [e.pid for e in finish(tracer)[0] if (e.event, e.role) == ("close", "client")]
+    assert Counter(closes) == {net.client.pid: 11, None: 101}

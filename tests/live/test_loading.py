@@ -14,6 +14,10 @@ from cmtrace.rdma import tracer as rdma
 from cmtrace.tcp import tracer as tcp
 from tests.conftest import IN_GUEST
 from tests.live.containers import CONTAINER
+from tests.rdma import fabric
+
+#: It takes minutes in a guest, and loads modules there.
+pytestmark = [pytest.mark.own_run] * IN_GUEST
 
 #: Every filter that the programs apply. The values go into maps, so only their presence matters.
 FILTERS = {
@@ -72,43 +76,56 @@ CASES = {
     "everything": case(FILTERS.keys() - {"ipv4"}, OPTIONS, "all"),
     **{f"seed_{SEED}_{number}": combination(number) for number in range(COMBINATIONS)},
 }
+IN_EVERY_WAY = ("everything",)
+#: The RDMA programs read no other setting than these, and no other changes their hooks.
+RDMA_CASES = ["default", "pid", "comm", "uid", "cgroup", "container", "phases", "ancestors"]
+RDMA_CASES += ["only_state", "only_call", "record", "everything"]
+RDMA_CASES += [name for name in CASES if name.startswith("seed")]
+#: Each is an engine and the kinds of hook that are loaded together, as they have the same settings.
+TCP_WAYS = [("libbpf", "syscall"), ("libbpf", "tracepoint")]
+RDMA_WAYS = []
+if IN_GUEST:
+    TCP_WAYS[0] = ("libbpf", "fentry+kprobe+syscall")
+    TCP_WAYS += [("bcc", "kprobe+syscall"), ("bcc", "tracepoint")]
+    RDMA_WAYS += [("libbpf", "kprobe+tracepoint"), ("bcc", "kprobe"), ("libbpf", "fentry")]
+
+
+def pytest_generate_tests(metafunc):
+    """With --turn, a case is loaded in one way only, and each turn picks another."""
+    if "protocol" not in metafunc.fixturenames:
+        return
+    turn = metafunc.config.getoption("--turn")
+    loads = [
+        pytest.param(protocol, name, *way, id="-".join([label, name, *way]))
+        for label, protocol, names, ways in (
+            ("tcp", tcp, CASES, TCP_WAYS),
+            ("rdma", rdma, RDMA_CASES, RDMA_WAYS),
+        )
+        for number, name in enumerate(names)
+        for index, way in enumerate(ways)
+        if turn is None or name in IN_EVERY_WAY or index == (number + turn) % len(ways)
+    ]
+    metafunc.parametrize(("protocol", "name", "engine", "hooks"), loads)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def modules():
+    if IN_GUEST:
+        fabric.shell("modprobe -a nf_conntrack rdma_cm")
+    yield
+    if IN_GUEST:
+        fabric.remove()
+
+
+def test_it_loads(protocol, name, engine, hooks, container_cgroup):
+    filters, options = CASES[name]
+    options = Options(engine=engine, buffer_size=1 << 16, max_connections=16, **options)
+    with closing(Session(parse_filters(filters), options)) as session:
+        plans = [protocol.plan(session, kind) for kind in hooks.split("+")]
+        assert all(plan.settings == plans[0].settings for plan in plans)
+        programs = {hook.program: hook for plan in plans for hook in (CGROUP_NAME, *plan.hooks)}
+        session.verify(plans[0]._replace(hooks=list(programs.values())))
 
 
 def test_no_filter_is_left_out():
     assert {*FILTERS, *PYTHONS_FILTERS, "events"} == FilterOptions.__annotations__.keys()
-
-
-@pytest.fixture(scope="module")
-def protocols():
-    if not IN_GUEST:
-        return [tcp]
-    os.system("modprobe -a nf_conntrack ib_uverbs rdma_cm")
-    return [tcp, rdma]
-
-
-def kinds_of_hook(engine, protocol):
-    """fentry is refused on the machine that runs the tests, and on arm64 it loads but no more."""
-    if protocol is rdma:
-        return ["kprobe"] if engine == "bcc" else ["fentry", "kprobe", "tracepoint"]
-    functions = ["fentry"] * (engine == "libbpf") + ["kprobe"]
-    return functions * IN_GUEST + ["syscall", "tracepoint"]
-
-
-def merged(plans):
-    """Kinds of hook that have the same settings share most programs, so they load as one."""
-    by_settings = {}
-    for plan in plans:
-        hooks = by_settings.setdefault(str(plan.settings), plan._replace(hooks=[CGROUP_NAME])).hooks
-        hooks += [hook for hook in plan.hooks if hook.program not in {each.program for each in hooks}]
-    return by_settings.values()
-
-
-@pytest.mark.parametrize("engine", ["libbpf", "bcc"] if IN_GUEST else ["libbpf"])
-@pytest.mark.parametrize("name", CASES)
-def test_it_loads(name, engine, protocols, container_cgroup):
-    filters, options = CASES[name]
-    options = Options(engine=engine, buffer_size=1 << 16, max_connections=16, **options)
-    with closing(Session(parse_filters(filters), options)) as session:
-        for protocol in protocols:
-            for plan in merged(protocol.plan(session, kind) for kind in kinds_of_hook(engine, protocol)):
-                session.verify(plan)

@@ -11,12 +11,7 @@ import pytest
 import cmtrace
 from tests.live import actors, loads
 from tests.live.servers import Nginx
-from tests.live.world import PORT, SERVER, brief, eventually, only, wait_until_blocked
-
-
-def drained(tracer):
-    tracer.stop()
-    return list(tracer)
+from tests.live.world import PORT, SERVER, brief, drained, eventually, only, wait_until_blocked
 
 
 def dial_from_a_thread_and_a_child(address, port):
@@ -30,7 +25,6 @@ def dial_from_a_thread_and_a_child(address, port):
     return pid
 
 
-@pytest.mark.native
 @pytest.mark.parametrize("children", [True, False])
 def test_pid_shows_its_threads_and_children_and_no_bystander(net, how, children):
     bystander = net.actor(net.near, "bystander")

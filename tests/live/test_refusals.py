@@ -8,6 +8,7 @@ import pytest
 
 from tests.live import actors
 from tests.live.peer import PEER, Peer
+from tests.live.timeouts import overflow_conntrack, time_out
 from tests.live.world import (
     BEYOND,
     CLIENT,
@@ -20,16 +21,6 @@ from tests.live.world import (
     failing_with,
     only,
 )
-
-#: Long enough for one retransmission, and far from the next.
-SHORT_TIMEOUT = [(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1500)]
-
-
-def time_out(world, address, options=()):
-    """Gives how many SYNs the kernel sent."""
-    with failing_with("ETIMEDOUT"):
-        world.client.connect(address, PORT, [*SHORT_TIMEOUT, *options])
-    return 1 + world.near.counter("TcpExtTCPSynRetrans")
 
 
 @both_versions
@@ -246,12 +237,7 @@ def test_a_syn_lost_elsewhere_is_a_retry_with_no_cause(world):
 @pytest.mark.needs(*FUNCTION_HOOKS)
 @both_versions
 def test_conntrack_full(world, ip, conntrack_limit):
-    world.far.firewall("input", "ct state new counter")
-    ours, theirs = world.pair(ip)
-    ours.send(b"so that conntrack will not evict it")
-    theirs.recv(100)
-    conntrack_limit.write_text("1")
-    syns = time_out(world, SERVER[ip])
+    syns = overflow_conntrack(world, conntrack_limit, ip)
     world.expect(
         ["connect", "connect ETIMEDOUT conntrack_full"],
         ["accept", *["reject conntrack_full"] * syns],

@@ -25,24 +25,14 @@ NO_LINGER = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 both_versions = pytest.mark.parametrize("ip", [4, 6], ids=["ipv4", "ipv6"])
 
 
-class SkippedProbe(Exception):
-    """The kernel skipped a probe during a scenario that then failed, so pytest runs it again."""
+def drained(tracer):
+    """Its events so far. It stays open, so its counts can still be read."""
+    tracer.stop()
+    return [event for batch in tracer.batches() for event in batch.events]
 
 
-@contextmanager
-def unless_skipped(count_skips):
-    """Repeats the scenario if the block fails, and the count of skips has risen meanwhile."""
-    before = count_skips()
-    try:
-        yield
-    except AssertionError as failure:
-        if skips := count_skips() - before:
-            raise SkippedProbe(f"{skips} skipped") from failure
-        raise
-
-
-def eventually(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE_S
+def eventually(condition, what="the condition", patience_s=PATIENCE_S):
+    deadline = time.monotonic() + patience_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(0.01)
