@@ -4,7 +4,16 @@ import ctypes
 import socket
 import time
 
-from tests.live.world import NO_LINGER, PORT, SERVER, both_versions, eventually, failing_with, only
+from tests.live.world import (
+    NO_LINGER,
+    PORT,
+    SERVER,
+    both_versions,
+    close_alone,
+    eventually,
+    failing_with,
+    only,
+)
 
 
 def closing(world, client, server):
@@ -88,9 +97,8 @@ def test_never_accepted(world, ip, variant):
 @both_versions
 def test_data_after_close(world, ip):
     client, server = world.pair(ip)
-    server.close()
+    close_alone(server)
     assert client.recv(1) == b""
-    eventually(lambda: [event for event in world.outcomes() if event.event == "close"])
     client.send(b"too late")
     eventually(lambda: world.near.counter("TcpEstabResets"))
     with failing_with("EPIPE"):

@@ -11,7 +11,16 @@ import pytest
 import cmtrace
 from tests.live import actors, loads
 from tests.live.servers import Nginx
-from tests.live.world import PORT, SERVER, brief, drained, eventually, only, wait_until_blocked
+from tests.live.world import (
+    PORT,
+    SERVER,
+    brief,
+    close_alone,
+    drained,
+    eventually,
+    only,
+    wait_until_blocked,
+)
 
 
 def dial_from_a_thread_and_a_child(address, port):
@@ -53,9 +62,8 @@ def test_what_is_older_than_the_tracer(net, how):
         server.close()
         net.listener.take()
         net.client.connect(SERVER[4], 8080)
-        waiting.result().close()
+        close_alone(waiting.result())
         net.listener.close()
-        eventually(lambda: "FIN-WAIT-2" in net.far.run("ss", "-tan"))
         events = drained(tracer)
 
     expected = [("close", net.client.pid), ("connect", net.client.pid)]

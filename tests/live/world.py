@@ -21,6 +21,7 @@ BEYOND = {4: "198.51.100.7", 6: "2001:db8:1::7"}
 CALL_HOOKS = ("fentry", "kprobe", "syscall")
 FUNCTION_HOOKS = ("fentry", "kprobe")
 NO_LINGER = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+_FIN_WAIT2 = 5
 
 both_versions = pytest.mark.parametrize("ip", [4, 6], ids=["ipv4", "ipv6"])
 
@@ -50,6 +51,17 @@ def failing_with(name):
     with pytest.raises(OSError) as caught:
         yield
     assert errno.errorcode.get(caught.value.errno) == name
+
+
+def close_alone(end):
+    """Closes one end while the other stays open, so that the socket ends within the call.
+
+    After a plain close(), an ACK that comes while the call still holds the socket leaves it in
+    FIN_WAIT2 for a minute, and the kernel then ends it with a reset.
+    """
+    end.shutdown(socket.SHUT_WR)
+    eventually(lambda: end.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == _FIN_WAIT2)
+    end.close()
 
 
 def brief(event):
