@@ -14,9 +14,12 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 SOURCES = Path(__file__).resolve().parent
 OUTPUT = SOURCES.parent / "cmtrace" / "_bpf"
 MACHINES = ("x86_64", "aarch64")
+# The last two are the kernel's own. READ() takes a field's address before its pointer is tested,
+# from which a compiler would conclude that the pointer is never NULL.
 FLAGS = (
     "-target bpfel-freestanding -mcpu=v3 -O2 -g -Wall -Wextra -Werror -Wno-unused-parameter "
-    "-fno-sanitize=undefined -fno-asynchronous-unwind-tables -fno-unwind-tables"
+    "-fno-sanitize=undefined -fno-asynchronous-unwind-tables -fno-unwind-tables "
+    "-fno-delete-null-pointer-checks -fno-strict-aliasing"
 )
 
 

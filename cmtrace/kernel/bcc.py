@@ -46,6 +46,7 @@ def headers() -> Path:
 def _flags(source: BpfObject) -> list[str]:
     flags = ["-DENGINE_BCC", f"-DMACHINE_{MACHINE}", f"-I{SOURCES}", "-w", "-g0"]
     flags += ["-fms-extensions"]  # Linux 6.19 needs it, and older BCCs do not pass it
+    flags += ["-fno-delete-null-pointer-checks", "-fno-strict-aliasing"]  # bpf/build.py says why
     map_names = [*source.types.maps(), "settings"]
     flags += [f"-DMAP_ID_{name}={number}" for number, name in enumerate(map_names)]
     return flags + shlex.split(os.environ.get("CMTRACE_BCC_FLAGS", ""))

@@ -65,7 +65,7 @@ def _log_file() -> tuple[int, str]:
 def refusal(probes: str, engine: str, error: OSError, log: str) -> Unavailable:
     """Why a load failed. The verifier has had its say if its log is there."""
     judged = "processed " in log or "PROG LOAD LOG" in log
-    if not judged or error.errno in (errno.EPERM, errno.ENOMEM):
+    if not judged or error.errno in (errno.EPERM, errno.ENOMEM, errno.EMFILE, errno.ENFILE):
         return Unavailable(
             f"the kernel refuses the {probes} probes ({error.strerror})",
             "; ".join(["run `cmtrace doctor`, or try other --hooks", *log.splitlines()[:1]]),

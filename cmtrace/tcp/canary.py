@@ -5,11 +5,11 @@ import errno
 import os
 import socket
 import time
-from typing import Any
 
 from cmtrace.errors import Unavailable
 from cmtrace.kernel.hooks import Hook, refusal
 from cmtrace.kernel.probes import Probes
+from cmtrace.kernel.session import Session
 from cmtrace.kernel.syscalls import libc
 
 #: No descriptor or protocol is negative. It is random, so that two tracers can tell theirs apart.
@@ -26,13 +26,13 @@ _SLEEPERS = ("__sys_connect", "__sys_accept4")
 _TRIES, _PAUSE_S = 5, 0.01
 
 
-def _caller(state: Any, hook: Hook, call: str) -> int | None:
+def _caller(session: Session, hook: Hook, call: str) -> int | None:
     """The address that the function returns to. None if seccomp keeps us from the call."""
     for _ in range(_TRIES):  # the kernel skips a program while a preempted task is inside it
-        state.answer = 0
+        session.state.answer = 0
         getattr(libc, call)(*_CALLS[hook.target][call])
-        if state.answer:
-            return int(state.answer)
+        if session.state.answer:
+            return int(session.state.answer)
         if ctypes.get_errno() not in (errno.EBADF, errno.EINVAL):
             return None
         time.sleep(_PAUSE_S)
@@ -42,10 +42,10 @@ def _caller(state: Any, hook: Hook, call: str) -> int | None:
     )
 
 
-def try_hooks(probes: Probes, state: Any) -> None:
+def try_hooks(probes: Probes, session: Session) -> None:
     """Raises Unavailable if a hook is attached to a function that the system call passes by."""
     callers = {
-        (hook, call): _caller(state, hook, call)
+        (hook, call): _caller(session, hook, call)
         for hook in probes.attached
         if hook.kind in ("fentry", "kprobe")
         for call in _CALLS.get(hook.target, ())

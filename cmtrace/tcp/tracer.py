@@ -153,7 +153,7 @@ class TcpTracer:
         self.hooks, self._plan = choice, plan(self._session, choice)
         probes = self._session.load(self._plan)
         try:
-            canary.try_hooks(probes, self._session.state)
+            canary.try_hooks(probes, self._session)
         except Unavailable:
             self._session.unload(probes)
             raise

@@ -44,8 +44,10 @@ mount -t tmpfs none /run
 mount -t tmpfs none /tmp
 ln -s /proc/self/fd /dev/fd
 ip link set lo up
+ulimit -n 4096
 cd {project}
 (setsid -w {command}; echo $? > results/status) </dev/null 2>&1 | cat
+tail -n 30 /tmp/cmtrace-verifier-*.log 2>/dev/null
 sync
 busybox poweroff -f
 """

@@ -41,8 +41,9 @@ def remove():
 
 def build():
     shell(f"""
+        modprobe -q crc32_generic || true  # newer kernels have no such module, and need none
         # A device's users are removed last to first, and ib_uverbs waits for its programs to exit.
-        modprobe -a veth crc32_generic ib_uverbs {MODULES}
+        modprobe -a veth ib_uverbs {MODULES}
         ip netns add far
         ip -batch - <<END
 link set lo up
