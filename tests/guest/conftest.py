@@ -21,11 +21,7 @@ class Farm:
     def __init__(self, config):
         self._everything = config.getoption("--all")
         self._folders = config._tmp_path_factory
-        cores = len(os.sched_getaffinity(0))
-        self._pool = ThreadPoolExecutor(cores)
-        self._host_done = threading.Event()
-        if cores > 1:
-            self._pool.submit(self._host_done.wait)  # this machine's own tests keep a core
+        self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
         self._locks = {name: threading.Lock() for name in systems.SYSTEMS}
         self._projects, self._boots, self._processes = {}, {}, []
         self._stopped = False
@@ -37,7 +33,6 @@ class Farm:
 
     def wait(self, chosen):
         """Gives the folder with the guest's log and results."""
-        self._host_done.set()
         return self._boots[chosen.name].result()
 
     def project(self, name):
@@ -52,7 +47,6 @@ class Farm:
 
     def stop(self):
         self._stopped = True
-        self._host_done.set()
         self._pool.shutdown(wait=False, cancel_futures=True)
         for process in self._processes:
             process.kill()

@@ -4,20 +4,31 @@ from typing import NamedTuple
 
 from tests.guest.systems import SYSTEMS
 
+#: Each of these takes seconds to start a tracer of its own, where the scenarios share one.
+_OWN_TRACERS = ("counting", "data_path", "hosts", "owners")
+_APART = ("filters", "first_example", *_OWN_TRACERS)
+
+
+def _files(*names):
+    return [f"tests/live/test_{name}.py" for name in names]
+
+
 #: pytest's arguments for each suite. A boot runs its suites in this order, each in a process of its
-#: own: the first needs modules that are not loaded, and the last leaves the kernel locked down.
+#: own: the first need modules that are not loaded, and the last leaves the kernel locked down.
 SUITES = {
-    "modules": "tests/live/test_modules.py",
-    "readme": "tests/live/test_readme.py",
-    "bcc": "tests/live/test_bcc.py",
-    "capabilities": "tests/live/test_capabilities.py",
-    "first example": "tests/live/test_first_example.py",
-    "scenarios": "tests/live",
-    "concurrency": "tests/live/test_concurrency.py",
-    "preemption": "tests/live/test_preemption.py",
-    "load": "tests/live/test_loading.py",
-    "rdma": "tests/rdma",
-    "lockdown": "tests/live/test_lockdown.py",
+    "modules": _files("modules"),
+    "readme": _files("readme"),
+    "bcc": _files("bcc"),
+    "capabilities": _files("capabilities"),
+    "example": _files("first_example"),
+    "filters": _files("filters"),
+    "owners": _files(*_OWN_TRACERS),
+    "scenarios": ["tests/live", *(f"--ignore={file}" for file in _files(*_APART))],
+    "concurrency": _files("concurrency"),
+    "preemption": _files("preemption"),
+    "load": _files("loading"),
+    "rdma": ["tests/rdma"],
+    "lockdown": _files("lockdown"),
 }
 
 
@@ -30,14 +41,14 @@ class Boot(NamedTuple):
 
     @property
     def name(self):
-        return f"{self.system}-{next(iter(self.suites)).replace(' ', '-')}"
+        return f"{self.system}-{next(iter(self.suites))}"
 
     def runs(self, everything):
         """pytest's arguments for each suite."""
         extent = "--all" if everything else f"--turn={list(SYSTEMS).index(self.system)}"
         return {
-            name: [path, extent, f"--hooks={self.suites[name] or 'kprobe'}"]
-            for name, path in SUITES.items()
+            name: [*paths, extent, f"--hooks={self.suites[name] or 'kprobe'}"]
+            for name, paths in SUITES.items()
             if name in self.suites
         }
 
@@ -47,23 +58,23 @@ PREEMPT = "preempt=full"
 
 #: The longest come first, so that the cores finish together.
 CI = [
-    Boot("6.1", {"scenarios": "fentry", "first example": "bcc", "load": "", "rdma": ""}),
-    Boot("newest", {"scenarios": "bcc", "first example": "fentry", "load": ""}),
-    Boot("6.12", {"scenarios": "kprobe", "modules": FUNCTIONS, "load": "", "lockdown": ""}),
+    Boot("newest", {"scenarios": "bcc", "example": "fentry", "load": "", "rdma": ""}),
+    Boot("6.1", {"scenarios": "fentry", "example": "bcc", "filters": "fentry", "load": ""}),
+    Boot("6.12", {"scenarios": "kprobe", "example": "fentry", "owners": "kprobe", "load": ""}),
     Boot("6.1", {"readme": "", "bcc": "", "capabilities": ""}),
-    Boot("6.12", {"concurrency": FUNCTIONS}, cpus=2),
+    Boot("6.12", {"concurrency": FUNCTIONS, "modules": "fentry", "lockdown": ""}, cpus=2),
     Boot("newest", {"preemption": FUNCTIONS}, cpus=2, kernel_flags=PREEMPT),
 ]
 
 
 def _whole(system):
-    # Linux 6.1 on arm64 has no fentry, and cannot change its preemption at boot.
+    # Linux 6.1 has no fentry on arm64.
     x86 = SYSTEMS[system].architecture == "amd64"
     functions = f"{FUNCTIONS},bcc" if x86 else "kprobe,bcc"
-    yield Boot(system, {"scenarios": functions})
     yield Boot(system, {"load": "", "rdma": "", "lockdown": ""})
+    yield Boot(system, dict.fromkeys(("scenarios", "filters", "owners"), functions))
     once = {"readme": "", "bcc": ""} | ({"capabilities": ""} if x86 else {})
-    yield Boot(system, {"modules": functions, "first example": "syscall,tracepoint"} | once)
+    yield Boot(system, {"modules": functions, "example": f"{functions},syscall,tracepoint"} | once)
     yield Boot(system, {"concurrency": functions}, cpus=2)
     if system == "newest":
         yield Boot(system, {"preemption": functions}, cpus=2, kernel_flags=PREEMPT)

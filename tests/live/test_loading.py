@@ -97,13 +97,13 @@ def pytest_generate_tests(metafunc):
     turn = metafunc.config.getoption("--turn")
     loads = [
         pytest.param(protocol, name, *way, id="-".join([label, name, *way]))
-        for label, protocol, names, ways in (
-            ("tcp", tcp, CASES, TCP_WAYS),
-            ("rdma", rdma, RDMA_CASES, RDMA_WAYS),
+        for label, protocol, names, ways, in_turn in (
+            ("tcp", tcp, CASES, TCP_WAYS, len(TCP_WAYS)),
+            ("rdma", rdma, RDMA_CASES, RDMA_WAYS, 2),  # libbpf 1.1 takes 15 s over its fentry
         )
         for number, name in enumerate(names)
         for index, way in enumerate(ways)
-        if turn is None or name in IN_EVERY_WAY or index == (number + turn) % len(ways)
+        if turn is None or name in IN_EVERY_WAY or index == (number + turn) % in_turn
     ]
     metafunc.parametrize(("protocol", "name", "engine", "hooks"), loads)
 
