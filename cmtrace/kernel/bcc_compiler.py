@@ -9,18 +9,16 @@ import sys
 NO_BINDING = 3
 
 
-def main() -> None:
-    try:
-        from bcc import BPF  # type: ignore[import-not-found]
-    except ImportError:
-        sys.exit(NO_BINDING)
-    request = json.load(sys.stdin)
-    compiled = {}
-    if request["programs"]:
-        module = BPF(text=request["text"], cflags=request["flags"])
-        compiled = {name: module.dump_func(name).hex() for name in request["programs"]}
-    print(json.dumps(compiled))
+def compile_programs(request: str) -> "dict[str, str]":
+    from bcc import BPF  # type: ignore[import-not-found]
+
+    asked = json.loads(request)
+    module = BPF(text=asked["text"], cflags=asked["flags"]) if asked["programs"] else None
+    return {name: module.dump_func(name).hex() for name in asked["programs"] if module}
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        print(json.dumps(compile_programs(sys.stdin.read())))
+    except ImportError:
+        sys.exit(NO_BINDING)

@@ -33,5 +33,9 @@ def read(path: str) -> str:
     root = _open_root()
     try:
         return Path(f"/proc/self/fd/{root}", path).read_text()
+    except PermissionError:
+        raise Unavailable(
+            "cannot read tracefs", "grant CAP_DAC_READ_SEARCH, or run as root"
+        ) from None
     finally:
         os.close(root)

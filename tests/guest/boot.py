@@ -98,24 +98,6 @@ def fetch_results(folder):
     return int(status.read_text()) if status.exists() else None
 
 
-def prepare(system, folder):
-    """Makes `folder`/project, with all compiled that a guest would be slow at."""
-    checkout, precompile = folder / "project", ["python3", "-m", "tests.guest.precompile"]
-    project.copy_to(checkout)
-    if system.architecture == "amd64":
-        script = "python3 -m compileall -q cmtrace; python3 -m pytest --co tests/live tests/rdma"
-        project.run_natively(system, checkout, ["sh", "-ec", script])
-        project.run_natively(system, checkout, precompile)
-        return
-    # Another architecture's BCC runs only in a guest.
-    systems.compile_python(system, checkout, systems.PROJECT)
-    command = ["env", "CACHE_DIRECTORY=results/bcc", *precompile]
-    said, _ = start(system, folder, command, stdout=subprocess.PIPE).communicate()
-    assert fetch_results(folder) == 0, said.decode(errors="replace")
-    (folder / "results/bcc").rename(checkout / "bcc")
-    shutil.rmtree(folder / "results")
-
-
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--cpus", default=1)
 @click.option("--kernel-flags", default="")
@@ -126,7 +108,7 @@ def main(cpus, kernel_flags, name, command):
     systems.build(system)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        prepare(system, folder)
+        project.prepare(system, folder / "project")
         start(system, folder, command, cpus, kernel_flags).wait()
         status = fetch_results(folder)
     sys.exit("the guest died" if status is None else status)

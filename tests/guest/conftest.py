@@ -9,19 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.guest import boot, matrix, systems
+from tests.guest import boot, matrix, project, systems
 
 PATIENCE_S = 60 * 60
 _PYTEST = ["python3", "-m", "pytest", "-q", "--tb=short", "--durations=5"]
 
 
 class Farm:
-    """Runs the boots in turn, as many at once as there are cores."""
+    """Runs the boots in turn, a few at once."""
 
     def __init__(self, config):
-        self._everything = config.getoption("--all")
         self._folders = config._tmp_path_factory
-        self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        # A guest often waits for a timer, so there is one more than there are cores.
+        self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)) + 1)
+        self._host_done = threading.Event()
+        self._pool.submit(self._host_done.wait)  # this machine's own tests are the first
         self._locks = {name: threading.Lock() for name in systems.SYSTEMS}
         self._projects, self._boots, self._processes = {}, {}, []
         self._stopped = False
@@ -33,6 +35,7 @@ class Farm:
 
     def wait(self, chosen):
         """Gives the folder with the guest's log and results."""
+        self._host_done.set()
         return self._boots[chosen.name].result()
 
     def project(self, name):
@@ -41,12 +44,13 @@ class Farm:
             if name not in self._projects:
                 systems.build(systems.SYSTEMS[name])
                 folder = self._folders.mktemp("project") / "project"
-                boot.prepare(systems.SYSTEMS[name], folder.parent)
+                project.prepare(systems.SYSTEMS[name], folder)
                 self._projects[name] = folder
             return self._projects[name]
 
     def stop(self):
         self._stopped = True
+        self._host_done.set()
         self._pool.shutdown(wait=False, cancel_futures=True)
         for process in self._processes:
             process.kill()
@@ -55,7 +59,7 @@ class Farm:
         shutil.copytree(self.project(chosen.system), folder / "project")
         script = "; ".join(
             shlex.join([*_PYTEST, *arguments, f"--junitxml=results/{suite}.xml"])
-            for suite, arguments in chosen.runs(self._everything).items()
+            for suite, arguments in chosen.runs().items()
         )
         system, command = systems.SYSTEMS[chosen.system], ["sh", "-c", script]
         with (folder / "log").open("wb") as log:
@@ -75,7 +79,7 @@ _FARM = pytest.StashKey()
 
 def pytest_generate_tests(metafunc):
     if "chosen" in metafunc.fixturenames:
-        boots = matrix.ALL if metafunc.config.getoption("--all") else matrix.CI
+        boots = matrix.MORE * metafunc.config.getoption("--all") + matrix.CI
         metafunc.parametrize("chosen", boots, ids=lambda each: each.name)
 
 

@@ -18,7 +18,8 @@ def _files(*names):
 SUITES = {
     "modules": _files("modules"),
     "readme": _files("readme"),
-    "bcc": _files("bcc"),
+    "bcc": [*_files("bcc"), "-k", "not compiles_here"],
+    "compile": [*_files("bcc"), "-k", "compiles_here"],
     "capabilities": _files("capabilities"),
     "example": _files("first_example"),
     "filters": _files("filters"),
@@ -38,14 +39,16 @@ class Boot(NamedTuple):
     suites: dict[str, str]
     cpus: int = 1
     kernel_flags: str = ""
+    #: Whether the load test loads each setting in every way.
+    thorough: bool = False
 
     @property
     def name(self):
-        return f"{self.system}-{next(iter(self.suites))}"
+        return "-".join([self.system, next(iter(self.suites)), *["all"] * self.thorough])
 
-    def runs(self, everything):
+    def runs(self):
         """pytest's arguments for each suite."""
-        extent = "--all" if everything else f"--turn={list(SYSTEMS).index(self.system)}"
+        extent = "--all" if self.thorough else f"--turn={list(SYSTEMS).index(self.system)}"
         return {
             name: [*paths, extent, f"--hooks={self.suites[name] or 'kprobe'}"]
             for name, paths in SUITES.items()
@@ -66,21 +69,38 @@ CI = [
     Boot("newest", {"preemption": FUNCTIONS}, cpus=2, kernel_flags=PREEMPT),
 ]
 
-
-def _whole(system):
-    # Linux 6.1 has no fentry on arm64.
-    x86 = SYSTEMS[system].architecture == "amd64"
-    functions = f"{FUNCTIONS},bcc" if x86 else "kprobe,bcc"
-    yield Boot(system, {"load": "", "rdma": "", "lockdown": ""})
-    yield Boot(system, dict.fromkeys(("scenarios", "filters", "owners"), functions))
-    once = {"readme": "", "bcc": ""} | ({"capabilities": ""} if x86 else {})
-    yield Boot(system, {"modules": functions, "example": f"{functions},syscall,tracepoint"} | once)
-    yield Boot(system, {"concurrency": functions}, cpus=2)
-    if system == "newest":
-        yield Boot(system, {"preemption": functions}, cpus=2, kernel_flags=PREEMPT)
-
-
-ALL = [boot for name, system in SYSTEMS.items() if system.boots for boot in _whole(name)]
+#: What --all adds. Linux 6.1 has no fentry on arm64.
+MORE = [
+    Boot(system, suites, thorough=True)
+    for system, suites in (
+        ("arm64", {"example": "kprobe,bcc", "readme": "", "scenarios": "kprobe", "rdma": ""}),
+        ("newest", {"load": ""}),
+        ("6.1", {"load": "", "rdma": ""}),
+        ("6.12", {"load": "", "rdma": ""}),
+        ("arm64", {"load": ""}),
+        ("6.1", {"compile": "", "modules": "kprobe,bcc", "scenarios": "kprobe,bcc"}),
+        ("newest", {"scenarios": FUNCTIONS}),
+        ("6.12", {"scenarios": "fentry,bcc"}),
+    )
+]
 
 #: Each BCC with the headers of another system's kernel, as backports pair them.
 MIXED_BCC = [("6.1", "6.12"), ("6.12", "newest"), ("bullseye", "6.1")]
+
+
+def table():
+    """As Markdown: for each suite and system, the kinds of hook. Those that CI runs are bold."""
+
+    def cell(suite, system):
+        def kinds(boots):
+            runs = [each.suites.get(suite) for each in boots if each.system == system]
+            return [kind or "yes" for run in runs if run is not None for kind in run.split(",")]
+
+        more = ["in full" if kind in kinds(CI) else kind for kind in kinds(MORE)]
+        return ", ".join([*(f"**{kind}**" for kind in kinds(CI)), *more])
+
+    names = [name for name, system in SYSTEMS.items() if system.boots]
+    rows = [["Suite", *(f"`{name}`" for name in names)]]
+    rows += [[f"`{suite}`", *(cell(suite, name) for name in names)] for suite in SUITES]
+    heading, *lines = (f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join([heading, "|---" * len(rows[0]) + "|", *lines])

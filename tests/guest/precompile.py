@@ -4,9 +4,10 @@ An emulated guest would take minutes over them.
 """
 
 from cmtrace.events import KINDS
-from cmtrace.kernel.bcc import compile_hooks
+from cmtrace.kernel import bcc, bcc_compiler
 from cmtrace.kernel.objects import open_object
 from cmtrace.kernel.session import CGROUP_NAME, owner_hooks
+from cmtrace.kernel.syscalls import MACHINE
 from cmtrace.rdma import hooks as rdma
 from cmtrace.tcp import hooks as tcp
 
@@ -17,5 +18,7 @@ HOOKS = {
 }
 
 if __name__ == "__main__":
+    if MACHINE != "x86_64":  # an emulated program cannot start another
+        bcc._run_compiler = bcc_compiler.compile_programs
     for name, hooks in HOOKS.items():
-        compile_hooks(open_object(name), [*owner_hooks(True), CGROUP_NAME, *hooks], print)
+        bcc.compile_hooks(open_object(name), [*owner_hooks(True), CGROUP_NAME, *hooks], print)

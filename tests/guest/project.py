@@ -28,7 +28,7 @@ mount -t proc none "$root/proc"
 mkdir "$modules"
 for link in $links; do ln -s "${{link#*=}}" "$modules/${{link%%=*}}"; done
 shift 4
-exec chroot "$root" env -C {PROJECT} "$@"
+exec unshare --root="$root" --wd={PROJECT} "$@"
 """
 
 
@@ -41,12 +41,22 @@ def copy_to(folder):
     (folder / "results").mkdir()
 
 
-def run_natively(system, folder, command, headers=None):
-    """Runs a program of an x86-64 system on this machine's kernel, at full speed."""
+def run_python(system, folder, arguments, headers=None, input=None):
+    """Runs a system's Python on this machine's kernel, which is far quicker than a guest."""
     headers = headers or system
     places = [system.root, folder, headers.root, headers.release]
-    variables = [f"{name}={value}" for name, value in ENVIRONMENT.items()]
-    command = ["unshare", "--mount", "sh", "-ec", _ENTER, "sh", *places, "-i", *variables, *command]
-    result = subprocess.run(command, capture_output=True, text=True)
+    emulator = [] if system.architecture == "amd64" else [f"qemu-{system.machine}-static"]
+    command = ["unshare", "--mount", "sh", "-ec", _ENTER, "sh", *places]
+    command += [*emulator, "/usr/bin/python3", *arguments]
+    result = subprocess.run(command, env=ENVIRONMENT, input=input, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout
+
+
+def prepare(system, folder):
+    """Makes the copy, with all compiled that a guest would be slow at."""
+    copy_to(folder)
+    run_python(system, folder, ["-m", "compileall", "-q", "cmtrace"])
+    run_python(system, folder, ["-m", "pytest", "--collect-only", "tests/live", "tests/rdma"])
+    said = run_python(system, folder, ["-m", "tests.guest.precompile"])
+    assert "compiling the tcp probes" in said and "compiling the rdma probes" in said

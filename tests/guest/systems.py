@@ -15,7 +15,7 @@ from tests.guest import debian
 _BCC = ["base-files", "coreutils", "dash", "libc-bin", "python3", "python3-bpfcc"]
 _TOOLS = """
     base-passwd bash busybox-static grep ibverbs-providers iproute2 kmod mount
-    ncurses-base nftables nginx rdmacm-utils util-linux
+    ncurses-base netbase nftables nginx rdmacm-utils util-linux
 """
 _PYTHON_PACKAGES = "click msgspec prometheus-client pytest pytest-rerunfailures rich tabulate"
 #: Where a guest has this checkout.
@@ -98,7 +98,7 @@ def _install_python_packages(system, wheels):
     (system.root / "usr/bin/cmtrace").chmod(0o755)
 
 
-def compile_python(system, folder, seen_at):
+def _compile_python(system, folder, seen_at):
     """A guest would be slow at it. Bytecode does not depend on the architecture."""
     command = ["/usr/bin/python3", "-m", "compileall", "-qq", "-x", "/test/"]
     if system.architecture == "amd64":
@@ -118,7 +118,7 @@ def _make_bootable(system, wheels):
     subprocess.run(["depmod", "-b", root, system.release], check=True)
     _install_python_packages(system, wheels)
     for folder in (*root.glob("usr/lib/python3*"), *root.glob("usr/local/lib/python3*")):
-        compile_python(system, folder, f"/{folder.relative_to(root)}")
+        _compile_python(system, folder, f"/{folder.relative_to(root)}")
     make_disk(root, system.disk, "4G")
 
 
@@ -130,6 +130,9 @@ def build(system):
         programs = debian.archive(system.suite, system.architecture)
         parts = [(programs, programs.closure(_BCC + _TOOLS.split() * system.boots))]
         parts += [_kernel(system)] if system.boots else []
+        if system.architecture != "amd64":  # for its BCC, outside a guest
+            emulators = debian.archive(system.suite, "amd64")
+            parts += [(emulators, [f"qemu-user-static={emulators.version('qemu-user-static')}"])]
         wheels = [f"{name}=={metadata.version(name)}" for name in _PYTHON_PACKAGES.split()]
         recipe = [Path(file).read_text() for file in (__file__, debian.__file__)]
         contents = repr([recipe, wheels, [packages for _, packages in parts]])

@@ -19,12 +19,12 @@ def test_bcc_compiles_against_another_releases_headers(farm, tmp_path, compiler,
         systems.build(system)
     project.copy_to(tmp_path)
     for name, hooks in precompile.HOOKS.items():
-        # Any one program has the compiler read every source. This one has the atomics too.
+        # Any one program has the compiler read every source.
         program = hooks[0].program
         request = bcc.compiler_request(open_object(name), [program])
-        (tmp_path / "request").write_text(request.replace(str(project.REPOSITORY), systems.PROJECT))
-        script = "python3 -I cmtrace/kernel/bcc_compiler.py < request"
-        answer = project.run_natively(compiler, tmp_path, ["sh", "-c", script], headers)
+        request = request.replace(str(project.REPOSITORY), systems.PROJECT)
+        script = ["-I", "cmtrace/kernel/bcc_compiler.py"]
+        answer = project.run_python(compiler, tmp_path, script, headers, input=request)
         assert len(json.loads(answer)[program]) > 1000
 
 

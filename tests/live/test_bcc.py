@@ -14,8 +14,8 @@ from tests.program import cmtrace, hiding
 
 pytestmark = pytest.mark.own_run
 
-#: An emulated guest takes minutes over every program.
-PATIENCE_S = 3000
+#: An emulated guest takes minutes even over one program.
+PATIENCE_S = 1200
 
 
 @pytest.fixture
@@ -37,11 +37,8 @@ def sees_a_refusal(net, tracer):
     return sorted(seen) == [("connect", PORT, "no_listener"), ("reject", PORT, "no_listener")]
 
 
-def test_it_compiles_here_says_so_and_keeps_the_result(net, program, cache, request):
-    if request.config.getoption("--all"):
-        shutil.rmtree(cache)
-    else:
-        change_program(cache, "kfree_skb__tracepoint", None)
+def test_it_compiles_here_says_so_and_keeps_the_result(net, program, cache):
+    change_program(cache, "kfree_skb__tracepoint", None)  # the one that finds the cause
     for first in (True, False):
         tracer = program.json("--engine", "bcc", scope=["--port", PORT], patience_s=PATIENCE_S)
         assert tracer.err.read_text().startswith("cmtrace: compiling the tcp probes") == first

@@ -9,6 +9,7 @@ import pytest
 from cmtrace.events import KINDS
 from cmtrace.filters import FilterOptions, parse_filters
 from cmtrace.kernel.session import CGROUP_NAME, Session
+from cmtrace.kernel.syscalls import MACHINE
 from cmtrace.options import Counting, Options
 from cmtrace.rdma import tracer as rdma
 from cmtrace.tcp import tracer as tcp
@@ -85,9 +86,11 @@ RDMA_CASES += [name for name in CASES if name.startswith("seed")]
 TCP_WAYS = [("libbpf", "syscall"), ("libbpf", "tracepoint")]
 RDMA_WAYS = []
 if IN_GUEST:
-    TCP_WAYS[0] = ("libbpf", "fentry+kprobe+syscall")
+    FENTRY = MACHINE == "x86_64"  # on arm64, Linux 6.1 cannot attach it, so it is never loaded
+    TCP_WAYS[0] = ("libbpf", "fentry+" * FENTRY + "kprobe+syscall")
     TCP_WAYS += [("bcc", "kprobe+syscall"), ("bcc", "tracepoint")]
-    RDMA_WAYS += [("libbpf", "kprobe+tracepoint"), ("bcc", "kprobe"), ("libbpf", "fentry")]
+    RDMA_WAYS += [("libbpf", "kprobe+tracepoint"), ("bcc", "kprobe")]
+    RDMA_WAYS += [("libbpf", "fentry")] * FENTRY
 
 
 def pytest_generate_tests(metafunc):

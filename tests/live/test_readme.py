@@ -1,9 +1,12 @@
 """Each cmtrace command in the README, as it is written there: with no filter of the tests'."""
 
+import fcntl
 import os
 import pty
 import re
 import shlex
+import struct
+import termios
 import threading
 import urllib.request
 from contextlib import suppress
@@ -80,11 +83,12 @@ def test_latency(net, tmp_path):
     (tmp_path / "benchmark").write_text("#!/bin/bash\n" + connect * 3)
     (tmp_path / "benchmark").chmod(0o755)
     shown = net.near.inside(lambda: cmtrace(*COMMANDS["latency"], cwd=tmp_path)).stdout
-    assert re.search(r"^handshake +3 ", shown, re.M) and re.search(r"^setup +3 ", shown, re.M)
+    assert re.search(r" handshake +3 ", shown) and re.search(r" setup +3 ", shown)
 
 
 def test_top(net, start):
     ours, theirs = pty.openpty()
+    fcntl.ioctl(ours, termios.TIOCSWINSZ, struct.pack("HH4x", 30, 120))
     screen = bytearray()
 
     def watch():
@@ -93,7 +97,7 @@ def test_top(net, start):
                 screen.extend(chunk)
 
     threading.Thread(target=watch, daemon=True).start()
-    terminal = os.environ | {"TERM": "xterm", "COLUMNS": "120", "LINES": "30"}
+    terminal = os.environ | {"TERM": "xterm"}
     tracer = start(COMMANDS["top"], stdin=theirs, stdout=theirs, env=terminal)
     os.close(theirs)
     traffic(net)

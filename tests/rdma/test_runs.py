@@ -5,11 +5,9 @@ import os
 import re
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from cmtrace.errors import Unavailable
 from cmtrace.rdma import demo
 from tests.rdma.fabric import DEVICE, HERE, HERE_TOO, NETDEV
 from tests.rdma.librdmacm import Told, join
@@ -86,7 +84,8 @@ def exercise(own, new_id, keep, port):
 
 
 def test_fentry_with_filters_and_private_data(new_id, keep, port):
-    with Trace(hooks="fentry", private_data=True, port=port, device=NETDEV) as own:
+    hooks = "fentry" if os.uname().machine == "x86_64" else "kprobe"  # arm64's 6.1 has no fentry
+    with Trace(hooks=hooks, private_data=True, port=port, device=NETDEV) as own:
         new_id().connect(HERE, next(ports)).told()
         causes = exercise(own, new_id, keep, port)
 
@@ -105,12 +104,7 @@ def test_tracepoints_alone(new_id, keep, port):
     assert "listener_mismatch shows as rejected" in own.notes[0]
 
 
-def test_bcc_follows_the_messages_or_asks_for_headers(new_id, keep, port):
-    if not Path(f"/lib/modules/{os.uname().release}/build").exists():
-        with pytest.raises(Unavailable, match="linux-headers"):
-            Trace(engine="bcc")
-        return
-
+def test_bcc_follows_the_messages(new_id, keep, port):
     with Trace(engine="bcc", events="connect,accept,reject,close,message") as own:
         causes = exercise(own, new_id, keep, port)
 

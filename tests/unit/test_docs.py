@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cmtrace.causes import CAUSES
 from cmtrace.events import FIELDS, TYPES
+from tests.guest import matrix
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,6 +26,10 @@ def test_every_tcp_cause_has_a_live_test():
     scenarios = "".join(path.read_text() for path in (ROOT / "tests/live").glob("test_*.py"))
     tcp = [name for name, cause in CAUSES.items() if "tcp" in cause.protocols]
     assert [name for name in tcp if not re.search(rf'[ "}}]{name}"', scenarios)] == []
+
+
+def test_the_table_of_what_runs_where_is_up_to_date():
+    assert matrix.table() in (ROOT / "docs/kernels.md").read_text()
 
 
 def test_links_lead_somewhere():
