@@ -13,8 +13,10 @@ def compile_programs(request: str) -> "dict[str, str]":
     from bcc import BPF  # type: ignore[import-not-found]
 
     asked = json.loads(request)
-    module = BPF(text=asked["text"], cflags=asked["flags"]) if asked["programs"] else None
-    return {name: module.dump_func(name).hex() for name in asked["programs"] if module}
+    if not asked["programs"]:
+        return {}
+    module = BPF(text=asked["text"], cflags=asked["flags"])
+    return {name: module.dump_func(name).hex() for name in asked["programs"]}
 
 
 if __name__ == "__main__":

@@ -74,9 +74,9 @@ MORE = [
     Boot(system, suites, thorough=True)
     for system, suites in (
         ("arm64", {"example": "kprobe,bcc", "readme": "", "scenarios": "kprobe", "rdma": ""}),
-        ("newest", {"load": ""}),
         ("6.1", {"load": "", "rdma": ""}),
         ("6.12", {"load": "", "rdma": ""}),
+        ("newest", {"load": ""}),
         ("arm64", {"load": ""}),
         ("6.1", {"compile": "", "modules": "kprobe,bcc", "scenarios": "kprobe,bcc"}),
         ("newest", {"scenarios": FUNCTIONS}),
