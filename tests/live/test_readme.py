@@ -50,7 +50,7 @@ def start(tmp_path, monkeypatch):
 
 
 def traffic(net):
-    """One refused connect, two good ones, and a bystander's."""
+    """One refused connect, two good ones, and a bystander's refused one."""
     assert net.client.call(loads.knock, SERVER[4], [PORT]) == 1
     loads.exchange(net, SERVER[4], PORT, 2)
     assert net.actor(net.near, "bystander").call(loads.knock, SERVER[4], [81]) == 1
@@ -101,7 +101,8 @@ def test_top(net, start):
     tracer = start(COMMANDS["top"], stdin=theirs, stdout=theirs, env=terminal)
     os.close(theirs)
     traffic(net)
-    eventually(lambda: b"4 connects" in screen and b"no_listener" in screen, "the counts")
+    counts = b"2 connects, 2 accepts, 4 failed"  # each refusal fails at both ends
+    eventually(lambda: counts in screen and b"no_listener" in screen, "the counts")
     os.write(ours, b"q")
     tracer.wait()
     os.close(ours)
