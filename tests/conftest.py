@@ -30,6 +30,8 @@ def _runs_here(item):
             return False
     if item.get_closest_marker("native" if IN_GUEST else "guest_only"):
         return False
+    if item.get_closest_marker("whole_matrix") and not item.config.getoption("--all"):
+        return False
     needs = item.get_closest_marker("needs")
     return not needs or item.callspec.params["variant"].replace("bcc", "kprobe") in needs.args
 

@@ -11,6 +11,7 @@ from tests.guest import matrix, precompile, project, systems
 from tests.guest.views import VIEWS, show
 
 
+@pytest.mark.whole_matrix
 @pytest.mark.parametrize(("compiler", "headers"), matrix.MIXED_BCC)
 def test_bcc_compiles_against_another_releases_headers(farm, tmp_path, compiler, headers):
     """With its own release's headers it compiles every program, for the guests to load."""
