@@ -5,10 +5,13 @@ cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:/sbin
 
 install_packages() {
+    DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "$@" >/dev/null
+}
+
+install_requirements() {
     apt-get -qq update
     # Where libbpf is older than 1.0, as on Ubuntu 22.04, cmtrace runs on BCC.
     local engine=(libbpf1)
     [ -n "$(apt-cache pkgnames libbpf1)" ] || engine=(python3-bpfcc "linux-headers-$(uname -r)")
-    DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends \
-        "${engine[@]}" python3-venv "$@" >/dev/null
+    install_packages "${engine[@]}" python3-venv
 }

@@ -12,7 +12,7 @@ def pytest_addoption(parser):
         help="the kinds of hook to run the live scenarios with; bcc is kprobes through BCC",
     )
     parser.addoption("--all", action="store_true", help="run the whole matrix of guests")
-    parser.addoption("--turn", type=int, help="load each setting in only one way: which one")
+    parser.addoption("--turn", type=int, help="load only CI's share of the settings: which one")
 
 
 def pytest_generate_tests(metafunc):

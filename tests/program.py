@@ -10,7 +10,7 @@ CMTRACE = str(Path(sys.executable).with_name("cmtrace"))
 
 def cmtrace(*arguments, status=0, prefix=(), **options):
     argv = [*prefix, CMTRACE, *map(str, arguments)]
-    result = subprocess.run(argv, capture_output=True, text=True, timeout=300, **options)
+    result = subprocess.run(argv, capture_output=True, text=True, timeout=900, **options)
     assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr
     return result

@@ -11,7 +11,7 @@ import pytest
 
 from tests.guest import boot, matrix, project, systems
 
-PATIENCE_S = 60 * 60
+PATIENCE_S, THOROUGH_PATIENCE_S = 60 * 60, 3 * 60 * 60
 _PYTEST = ["python3", "-m", "pytest", "-q", "--tb=short", "--durations=5"]
 
 
@@ -66,8 +66,9 @@ class Farm:
             output = {"stdout": log, "stderr": subprocess.STDOUT}
             guest = boot.start(system, folder, command, chosen.cpus, chosen.kernel_flags, **output)
         self._processes.append(guest)
+        patience_s = THOROUGH_PATIENCE_S if chosen.thorough else PATIENCE_S
         try:
-            guest.wait(0 if self._stopped else PATIENCE_S)
+            guest.wait(0 if self._stopped else patience_s)
         except subprocess.TimeoutExpired:
             guest.kill()
         boot.fetch_results(folder)

@@ -61,11 +61,11 @@ PREEMPT = "preempt=full"
 
 #: The longest come first, so that the cores finish together.
 CI = [
-    Boot("newest", {"scenarios": "bcc", "example": "fentry", "load": "", "rdma": ""}),
-    Boot("6.1", {"scenarios": "fentry", "example": "bcc", "filters": "fentry", "load": ""}),
-    Boot("6.12", {"scenarios": "kprobe", "example": "fentry", "owners": "kprobe", "load": ""}),
-    Boot("6.1", {"readme": "", "bcc": "", "capabilities": ""}),
-    Boot("6.12", {"concurrency": FUNCTIONS, "modules": "fentry", "lockdown": ""}, cpus=2),
+    Boot("newest", {"scenarios": "bcc", "example": "fentry", "load": ""}),
+    Boot("6.1", {"scenarios": "fentry", "example": "bcc", "filters": "kprobe", "load": ""}),
+    Boot("6.12", {"scenarios": "kprobe", "example": "fentry", "load": "", "rdma": ""}),
+    Boot("6.1", {"readme": "", "bcc": "", "owners": "kprobe"}),
+    Boot("6.12", {"concurrency": FUNCTIONS, "modules": "kprobe", "lockdown": ""}, cpus=2),
     Boot("newest", {"preemption": FUNCTIONS}, cpus=2, kernel_flags=PREEMPT),
 ]
 
@@ -75,12 +75,13 @@ MORE = [
     for system, suites in (
         ("arm64", {"example": "kprobe,bcc", "readme": "", "scenarios": "kprobe", "rdma": ""}),
         ("6.1", {"load": "", "rdma": ""}),
-        ("6.12", {"load": "", "rdma": ""}),
-        ("newest", {"load": ""}),
+        ("6.12", {"load": ""}),
+        ("newest", {"load": "", "rdma": ""}),
         ("arm64", {"load": ""}),
         ("6.1", {"compile": "", "modules": "kprobe,bcc", "scenarios": "kprobe,bcc"}),
+        ("6.1", {"capabilities": ""}),
+        ("6.12", {"scenarios": "fentry,bcc", "modules": "fentry", "filters": "fentry"}),
         ("newest", {"scenarios": FUNCTIONS}),
-        ("6.12", {"scenarios": "fentry,bcc"}),
     )
 ]
 

@@ -13,7 +13,8 @@ from cmtrace.kernel.namespaces import CLONE_NEWNET, run_inside
 from cmtrace.kernel.syscalls import libc, syscall
 from tests.conftest import IN_GUEST
 
-PATIENCE_S = 120 if IN_GUEST else 30
+#: On a slow, busy machine, a tracer in a guest can take over two minutes to start.
+PATIENCE_S = 400 if IN_GUEST else 30
 
 
 class Namespace:

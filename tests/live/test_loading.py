@@ -77,37 +77,43 @@ CASES = {
     "everything": case(FILTERS.keys() - {"ipv4"}, OPTIONS, "all"),
     **{f"seed_{SEED}_{number}": combination(number) for number in range(COMBINATIONS)},
 }
-IN_EVERY_WAY = ("everything",)
+SEEDS = [name for name in CASES if name.startswith("seed")]
+IN_EVERY_WAY = "everything"
 #: The RDMA programs read no other setting than these, and no other changes their hooks.
 RDMA_CASES = ["default", "pid", "comm", "uid", "cgroup", "container", "phases", "ancestors"]
-RDMA_CASES += ["only_state", "only_call", "record", "everything"]
-RDMA_CASES += [name for name in CASES if name.startswith("seed")]
+RDMA_CASES += ["only_state", "only_call", "record", "everything", *SEEDS]
 #: Each is an engine and the kinds of hook that are loaded together, as they have the same settings.
 TCP_WAYS = [("libbpf", "syscall"), ("libbpf", "tracepoint")]
-RDMA_WAYS = []
+RDMA_WAYS, SLOW_RDMA_WAYS = [], []
 if IN_GUEST:
     FENTRY = MACHINE == "x86_64"  # on arm64, Linux 6.1 cannot attach it, so it is never loaded
     TCP_WAYS[0] = ("libbpf", "fentry+" * FENTRY + "kprobe+syscall")
     TCP_WAYS += [("bcc", "kprobe+syscall"), ("bcc", "tracepoint")]
     RDMA_WAYS += [("libbpf", "kprobe+tracepoint"), ("bcc", "kprobe")]
-    RDMA_WAYS += [("libbpf", "fentry")] * FENTRY
+    # For each hook, an older libbpf searches all of the kernel's types again in every module.
+    SLOW_RDMA_WAYS += [("libbpf", "fentry")] * FENTRY
+
+
+def share(names, ways, turn):
+    """CI's part of the loads. Each turn has every setting in one way, and a third of the seeds."""
+    single = [(engine, kind) for engine, kinds in ways for kind in kinds.split("+")]
+    names = [name for name in names if name not in SEEDS or name in SEEDS[turn % 3 :: 3]]
+    names.remove(IN_EVERY_WAY)
+    chosen = [(name, *single[(number + turn) % len(single)]) for number, name in enumerate(names)]
+    return chosen + [(IN_EVERY_WAY, *way) for way in ways]
 
 
 def pytest_generate_tests(metafunc):
-    """With --turn, a case is loaded in one way only, and each turn picks another."""
     if "protocol" not in metafunc.fixturenames:
         return
-    turn = metafunc.config.getoption("--turn")
-    loads = [
-        pytest.param(protocol, name, *way, id="-".join([label, name, *way]))
-        for label, protocol, names, ways, in_turn in (
-            ("tcp", tcp, CASES, TCP_WAYS, len(TCP_WAYS)),
-            ("rdma", rdma, RDMA_CASES, RDMA_WAYS, 2),  # libbpf 1.1 takes 15 s over its fentry
-        )
-        for number, name in enumerate(names)
-        for index, way in enumerate(ways)
-        if turn is None or name in IN_EVERY_WAY or index == (number + turn) % in_turn
-    ]
+    turn, loads = metafunc.config.getoption("--turn"), []
+    for label, protocol, names, ways in (
+        ("tcp", tcp, CASES, TCP_WAYS),
+        ("rdma", rdma, RDMA_CASES, RDMA_WAYS + SLOW_RDMA_WAYS * (turn is None)),
+    ):
+        every = [(name, *way) for name in names for way in ways]
+        chosen = every if turn is None or not ways else share(names, ways, turn)
+        loads += [pytest.param(protocol, *each, id="-".join([label, *each])) for each in chosen]
     metafunc.parametrize(("protocol", "name", "engine", "hooks"), loads)
 
 
@@ -120,13 +126,16 @@ def modules():
         fabric.remove()
 
 
-def test_it_loads(protocol, name, engine, hooks, container_cgroup):
+def test_it_loads(pytestconfig, protocol, name, engine, hooks, container_cgroup):
     filters, options = CASES[name]
     options = Options(engine=engine, buffer_size=1 << 16, max_connections=16, **options)
     with closing(Session(parse_filters(filters), options)) as session:
         plans = [protocol.plan(session, kind) for kind in hooks.split("+")]
         assert all(plan.settings == plans[0].settings for plan in plans)
         programs = {hook.program: hook for plan in plans for hook in (CGROUP_NAME, *plan.hooks)}
+        if pytestconfig.getoption("--turn") is not None and name != IN_EVERY_WAY:
+            # A stand-in repeats the code of our largest program, and takes as long to verify.
+            programs = {key: hook for key, hook in programs.items() if not hook.stand_in}
         session.verify(plans[0]._replace(hooks=list(programs.values())))
 
 

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from cmtrace.rdma import demo
+from tests.live.actors import PATIENCE_S
 from tests.rdma.fabric import DEVICE, HERE, HERE_TOO, NETDEV
 from tests.rdma.librdmacm import Told, join
 from tests.rdma.tracing import COMMAND, Trace, pick, ports
@@ -23,7 +24,7 @@ def test_without_the_modules_it_says_what_to_load(refusal_without_modules):
 def test_the_command_shows_a_failure_in_words(port):
     client = f"rping -c -a {HERE} -p {port}".split()
     command = [*COMMAND, "--proto", "rdma", "--", *client]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
 
     assert result.returncode == subprocess.run(client, timeout=60).returncode != 0
     [line] = [line for line in result.stdout.splitlines() if " connect " in line]
