@@ -12,7 +12,8 @@ def pytest_addoption(parser):
         help="the kinds of hook to run the live scenarios with; bcc is kprobes through BCC",
     )
     parser.addoption("--all", action="store_true", help="run the whole matrix of guests")
-    parser.addoption("--turn", type=int, help="load only CI's share of the settings: which one")
+    parser.addoption("--turn", type=int, help="run only this guest's share: 0, 1 or 2")
+    parser.addoption("--spread", action="store_true", help="with --turn, leave out a third")
 
 
 def pytest_generate_tests(metafunc):
@@ -37,5 +38,8 @@ def _runs_here(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[item for item in items if not _runs_here(item)])
-    items[:] = filter(_runs_here, items)
+    chosen = list(filter(_runs_here, items))
+    if config.getoption("--spread") and (turn := config.getoption("--turn")) is not None:
+        del chosen[turn::3]
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = chosen

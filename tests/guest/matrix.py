@@ -24,7 +24,7 @@ SUITES = {
     "example": _files("first_example"),
     "filters": _files("filters"),
     "owners": _files(*_OWN_TRACERS),
-    "scenarios": ["tests/live", *(f"--ignore={file}" for file in _files(*_APART))],
+    "scenarios": ["tests/live", "--spread", *(f"--ignore={file}" for file in _files(*_APART))],
     "concurrency": _files("concurrency"),
     "preemption": _files("preemption"),
     "load": _files("loading"),
@@ -39,7 +39,7 @@ class Boot(NamedTuple):
     suites: dict[str, str]
     cpus: int = 1
     kernel_flags: str = ""
-    #: Whether the load test loads each setting in every way.
+    #: Otherwise it runs its share of the scenarios and of the loads.
     thorough: bool = False
 
     @property
@@ -57,6 +57,7 @@ class Boot(NamedTuple):
 
 
 FUNCTIONS = "fentry,kprobe"
+EVERY_KIND = "fentry,kprobe,bcc"
 PREEMPT = "preempt=full"
 
 #: The longest come first, so that the cores finish together.
@@ -64,7 +65,7 @@ CI = [
     Boot("newest", {"scenarios": "bcc", "example": "fentry", "load": ""}),
     Boot("6.1", {"scenarios": "fentry", "example": "bcc", "filters": "kprobe", "load": ""}),
     Boot("6.12", {"scenarios": "kprobe", "example": "fentry", "load": "", "rdma": ""}),
-    Boot("6.1", {"readme": "", "bcc": "", "owners": "kprobe"}),
+    Boot("6.1", {"readme": "", "bcc": ""}),
     Boot("6.12", {"concurrency": FUNCTIONS, "modules": "kprobe", "lockdown": ""}, cpus=2),
     Boot("newest", {"preemption": FUNCTIONS}, cpus=2, kernel_flags=PREEMPT),
 ]
@@ -78,10 +79,10 @@ MORE = [
         ("6.12", {"load": ""}),
         ("newest", {"load": "", "rdma": ""}),
         ("arm64", {"load": ""}),
-        ("6.1", {"compile": "", "modules": "kprobe,bcc", "scenarios": "kprobe,bcc"}),
-        ("6.1", {"capabilities": ""}),
-        ("6.12", {"scenarios": "fentry,bcc", "modules": "fentry", "filters": "fentry"}),
-        ("newest", {"scenarios": FUNCTIONS}),
+        ("6.1", {"compile": "", "modules": "kprobe,bcc", "scenarios": EVERY_KIND}),
+        ("6.12", {"scenarios": EVERY_KIND, "modules": "fentry", "filters": "fentry"}),
+        ("newest", {"scenarios": EVERY_KIND}),
+        ("6.1", {"capabilities": "", "owners": "kprobe"}),
     )
 ]
 
@@ -97,7 +98,7 @@ def table():
             runs = [each.suites.get(suite) for each in boots if each.system == system]
             return [kind or "yes" for run in runs if run is not None for kind in run.split(",")]
 
-        more = ["in full" if kind in kinds(CI) else kind for kind in kinds(MORE)]
+        more = [kind for kind in kinds(MORE) if kind not in kinds(CI)]
         return ", ".join([*(f"**{kind}**" for kind in kinds(CI)), *more])
 
     names = [name for name, system in SYSTEMS.items() if system.boots]

@@ -97,7 +97,7 @@ if IN_GUEST:
 def share(names, ways, turn):
     """CI's part of the loads. Each turn has every setting in one way, and a third of the seeds."""
     single = [(engine, kind) for engine, kinds in ways for kind in kinds.split("+")]
-    names = [name for name in names if name not in SEEDS or name in SEEDS[turn % 3 :: 3]]
+    names = [name for name in names if name not in SEEDS or name in SEEDS[turn::3]]
     names.remove(IN_EVERY_WAY)
     chosen = [(name, *single[(number + turn) % len(single)]) for number, name in enumerate(names)]
     return chosen + [(IN_EVERY_WAY, *way) for way in ways]
