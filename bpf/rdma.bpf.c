@@ -31,17 +31,21 @@ ON_CM_CALL(cma_ib_req_handler, 2)
 
 #ifndef ENGINE_BCC
 #include "rdma/ids.h"
+#include "rdma/stand_ins.h"
 
 ON_TRACEPOINT(ib_mad_ib_send_mad, on_mad_sent(PTR(0)))
 ON_TRACEPOINT(ib_mad_send_done_resend, on_mad_sent(PTR(0)))
-ON_TRACEPOINT(ib_mad_recv_done_handler, on_mad_received(PTR(0), PTR(2)))
+ON_TRACEPOINT_WITH_STAND_IN(ib_mad_recv_done_handler, mad_received, on_mad_received(PTR(0), PTR(2)))
 
-ON_TRACEPOINT(cm_send_req, sight_id(AT_cm_send_req, PTR(0), false, 0))
-ON_TRACEPOINT(cm_send_sidr_req, sight_id(AT_cm_send_req, PTR(0), false, 0))
-ON_TRACEPOINT(cm_disconnect, sight_id(AT_cm_disconnect, PTR(0), false, 0))
-ON_TRACEPOINT(cm_id_destroy, sight_id(AT_cm_id_destroy, PTR(0), false, 0))
-ON_TRACEPOINT(cm_event_handler, on_event(PTR(0), PTR(1)))
-ON_TRACEPOINT(cm_event_done, on_event_done(PTR(0), PTR(1), ARG(2)))
+#define ON_ID_TRACEPOINT(name, site) \
+	ON_TRACEPOINT_WITH_STAND_IN(name, site, sight_id(AT_##site, PTR(0), false, 0))
+
+ON_ID_TRACEPOINT(cm_send_req, cm_send_req)
+ON_ID_TRACEPOINT(cm_send_sidr_req, cm_send_req)
+ON_ID_TRACEPOINT(cm_disconnect, cm_disconnect)
+ON_ID_TRACEPOINT(cm_id_destroy, cm_id_destroy)
+ON_TRACEPOINT_WITH_STAND_IN(cm_event_handler, cm_event_handler, on_event(PTR(0), PTR(1)))
+ON_TRACEPOINT_WITH_STAND_IN(cm_event_done, cm_event_done, on_event_done(PTR(0), PTR(1), ARG(2)))
 
 #define ON_ID_CALL(function, arguments, local, remote)                        \
 	ON_ENTRY(function, on_id_entry(AT_##function, PTR(0), local, remote)) \

@@ -11,7 +11,7 @@ FUNCTION_HOOKS = ("kprobe", "fentry")
 _SERVICES = "req mra rej rep rtu dreq drep sidr_req sidr_rep"
 _ID_CALLS = "bind_addr listen resolve_addr resolve_route connect_locked accept reject disconnect"
 _ID_TRACEPOINTS = "id_destroy event_done event_handler disconnect send_req send_sidr_req"
-_MAD_TRACEPOINTS = "ib_send_mad send_done_resend recv_done_handler"
+_MAD_SENDS = "ib_send_mad send_done_resend"
 
 
 class Reach(NamedTuple):
@@ -29,16 +29,23 @@ def choose(choice: str, reach: Reach, kinds: Collection[str], phases: bool) -> l
     """In the order of attaching: what ends something comes before what begins it."""
     of_rdma_cm, of_ib_cm = [], []
     if reach.ids:
-        of_rdma_cm += [Hook("tracepoint", f"cm_{name}") for name in _ID_TRACEPOINTS.split()]
+        for name in _ID_TRACEPOINTS.split():
+            of_rdma_cm += _with_stand_in(f"cm_{name}")
     if choice in FUNCTION_HOOKS:
         of_rdma_cm += _rdma_cm_functions(choice, reach, phases)
         of_ib_cm += _ib_cm_functions(choice, reach, kinds)
     if reach.mad_layer:
-        of_ib_cm += [Hook("tracepoint", f"ib_mad_{name}") for name in _MAD_TRACEPOINTS.split()]
+        of_ib_cm += [Hook("tracepoint", f"ib_mad_{name}") for name in _MAD_SENDS.split()]
+        of_ib_cm += _with_stand_in("ib_mad_recv_done_handler")
     return [
         *(hook._replace(module="rdma_cm") for hook in of_rdma_cm),
         *(hook._replace(module="ib_cm") for hook in of_ib_cm),
     ]
+
+
+def _with_stand_in(tracepoint: str) -> list[Hook]:
+    first = Hook("tracepoint", tracepoint)
+    return [first, first._replace(stand_in=f"skipped_{tracepoint}")]
 
 
 def _both(choice: str, function: str, without: str | None = None) -> list[Hook]:

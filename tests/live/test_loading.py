@@ -134,7 +134,7 @@ def test_it_loads(pytestconfig, protocol, name, engine, hooks, container_cgroup)
         assert all(plan.settings == plans[0].settings for plan in plans)
         programs = {hook.program: hook for plan in plans for hook in (CGROUP_NAME, *plan.hooks)}
         if pytestconfig.getoption("--turn") is not None and name != IN_EVERY_WAY:
-            # A stand-in repeats the code of our largest program, and takes as long to verify.
+            # A stand-in repeats another program's code, and takes as long to verify.
             programs = {key: hook for key, hook in programs.items() if not hook.stand_in}
         session.verify(plans[0]._replace(hooks=list(programs.values())))
 

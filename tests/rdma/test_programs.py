@@ -85,6 +85,17 @@ def test_udaddy(trace, converse):
     assert len(served) == 3
 
 
+def test_ids_that_two_processes_destroy_at_once_each_close_once(trace, spawn):
+    """Where tracepoints can be preempted, the kernel skips a probe in one round of three."""
+    for _ in range(8):
+        server = spawn("udaddy -c 3")
+        trace.wait(event="listen", pid=server.pid)
+        client = spawn(f"udaddy -c 3 -s {HERE}")
+        assert (client.wait(60), server.wait(60)) == (0, 0)
+        trace.catch_up()
+        assert [trace.story(pid=each.pid).count("close") for each in (server, client)] == [4, 3]
+
+
 def connect_nvme(port):
     """Gives the controller's name."""
     fabrics = os.open("/dev/nvme-fabrics", os.O_RDWR)
