@@ -2,24 +2,32 @@
 
 import gzip
 import json
-from pathlib import Path
+import warnings
 
+import pytest
+
+from cmtrace import read
 from tests.program import cmtrace, rows
+from tests.unit.released.describe import RECORDINGS
 
-FORMAT_1 = Path(__file__).with_name("recordings") / "format-1.jsonl.gz"
+FORMAT_1 = RECORDINGS / "format-1.jsonl.gz"
 
 
-def test_format_1_gives_every_field_of_every_event():
-    header, *stored = map(json.loads, gzip.decompress(FORMAT_1.read_bytes()).splitlines())
-    assert cmtrace("summary", "-r", FORMAT_1).stderr == ""
-    read = rows("trace", "-r", FORMAT_1, "--events", "all")
-    assert len(read) == len(stored) == 144
-    for ours, theirs in zip(read, stored, strict=True):
+@pytest.mark.parametrize("path", sorted(RECORDINGS.iterdir()), ids=lambda path: path.name)
+def test_every_field_of_every_event_is_read(path):
+    header, *stored = map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(list(read(path))) == len(stored) == header["events"] > 100
+    shown = rows("trace", "-r", path, "--events", "all", "--private-data")
+    for ours, theirs in zip(shown, stored, strict=True):
         known = {name: value for name, value in theirs.items() if value is not None}
         assert ours.items() >= (known | {"host": header["host"]}).items()
+        assert ours.keys() >= theirs.keys()
 
 
 def test_format_1_in_the_views():
+    assert cmtrace("summary", "-r", FORMAT_1).stderr == ""
     failures = rows("summary", "-r", FORMAT_1, "--failed", "--by", "proto,cause")
     assert [tuple(row.values()) for row in failures] == [
         ("rdma", "address_in_use", 1),
