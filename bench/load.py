@@ -6,8 +6,8 @@ import subprocess
 import time
 from pathlib import Path
 
-from cmtrace.kernel.namespaces import CLONE_NEWNET
-from cmtrace.kernel.syscalls import libc
+from cmtrace.host.namespaces import CLONE_NEWNET
+from cmtrace.host.syscalls import libc
 
 PORT = 15432
 LOAD_CPU, TRACER_CPU = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))

@@ -19,7 +19,8 @@ from tabulate import tabulate
 
 from bench.load import PORT, TRACER_CPU, churn, isolate
 from bench.process import CMTRACE, Tracer
-from cmtrace.kernel.syscalls import Bpf, bpf, libc
+from cmtrace.host.syscalls import libc
+from cmtrace.loader.bpf import enable_statistics
 
 _CLONE_NEWNS = 0x20000
 _BPFTRACE = (
@@ -80,7 +81,7 @@ def measure(entry: Entry, connections: int, output: Path, figures: Figures) -> N
 
 def time_in_bpf(entry: Entry, connections: int, output: Path) -> float:
     """A pass of its own, since keeping the statistics slows the programs."""
-    statistics = bpf(Bpf.ENABLE_STATS, "I", 0)
+    statistics = enable_statistics()
     tracer = Tracer(entry.argv, output)
     churn(connections)
     seconds = tracer.bpf_time_s()

@@ -26,24 +26,11 @@ enum { READ };
 	(*(const volatile struct settings *)bpf_pseudo_fd(BPF_PSEUDO_MAP_VALUE, MAP_ID_settings))
 #define EXPORT(tag, name)
 #define SUBPROGRAM INLINE /* BCC cannot link calls between functions */
+#define HAS_SUBPROGRAMS false
 #define OUT_OF_LINE INLINE
 #define ONLY_WITH_BTF(...)
 #define KERNEL_ENUM(type, name) name
 #define FIELD_EXISTS(field) true
-
-/* BCC compiles for the first instruction set, where LLVM may refuse an atomic that gives a result.
- * So this spells the instruction out: its opcode, two registers, an offset and the operation. */
-#define ATOMIC(operation, pointer, value)                                                   \
-	({                                                                                  \
-		u64 word_ = (value);                                                        \
-		asm volatile(".irp n,0,1,2,3,4,5,6,7,8,9\n .set .Lnumber_of_r\\n, \\n\n .endr\n" \
-			     ".byte 0xdb, .Lnumber_of_%0 * 16 + .Lnumber_of_%1\n"           \
-			     ".short 0\n .long " #operation                                 \
-			     : "+r"(word_) : "r"(pointer) : "memory");                      \
-		word_;                                                                      \
-	})
-#define fetch_and_add(pointer, value) ATOMIC(0x01, pointer, value)
-#define exchange(pointer, value) ATOMIC(0xe1, pointer, value)
 
 #else
 
@@ -66,7 +53,7 @@ enum {
 	BPF_MAP_TYPE_RINGBUF = 27,
 };
 enum { BPF_ANY, BPF_NOEXIST };
-enum { BPF_RB_AVAIL_DATA, BPF_RB_RING_SIZE };
+enum { BPF_RB_AVAIL_DATA };
 enum { BPF_RB_NO_WAKEUP = 1, BPF_RB_FORCE_WAKEUP };
 
 #define HELPER(number, result, name, ...) \
@@ -75,8 +62,10 @@ HELPER(1, void *, bpf_map_lookup_elem, void *map, void *key);
 HELPER(2, long, bpf_map_update_elem, void *map, void *key, void *value, u64 flags);
 HELPER(3, long, bpf_map_delete_elem, void *map, void *key);
 HELPER(5, u64, bpf_ktime_get_ns, void);
+HELPER(8, u32, bpf_get_smp_processor_id, void);
 HELPER(14, u64, bpf_get_current_pid_tgid, void);
 HELPER(35, u64, bpf_get_current_task, void);
+HELPER(80, u64, bpf_get_current_cgroup_id, void);
 HELPER(112, long, bpf_probe_read_user, void *to, u32 size, const void *from);
 HELPER(113, long, bpf_probe_read_kernel, void *to, u32 size, const void *from);
 HELPER(115, long, bpf_probe_read_kernel_str, void *to, u32 size, const void *from);
@@ -104,15 +93,14 @@ HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 what);
 #define DEFINE_SETTINGS const volatile struct settings SETTINGS = {}
 /* Puts a type that no map mentions into the object's BTF, where Python reads it. */
 #define EXPORT(tag, name) tag name *exported_##name
-/* A global function is verified once, not at every call. */
+/* A global function is verified once, not at every call. Linux 5.10 lets it take only numbers. */
 #define SUBPROGRAM __attribute__((noinline))
+#define HAS_SUBPROGRAMS true
 /* Its locals do not add to its caller's, of the 512 bytes that a chain of calls may use. */
 #define OUT_OF_LINE static __attribute__((noinline, unused))
 #define ONLY_WITH_BTF(...) __VA_ARGS__
 #define KERNEL_ENUM(type, name) __builtin_preserve_enum_value(*(enum type *)name, 1)
 #define FIELD_EXISTS(field) __builtin_preserve_field_info(field, 2)
-#define fetch_and_add(pointer, value) __sync_fetch_and_add(pointer, value)
-#define exchange(pointer, value) __sync_lock_test_and_set(pointer, value)
 
 char LICENSE[] SECTION("license") = "Dual BSD/GPL";
 
@@ -127,6 +115,16 @@ char LICENSE[] SECTION("license") = "Dual BSD/GPL";
 	})
 #define READ_INTO(to, field) bpf_probe_read_kernel(&(to), sizeof(to), (void *)&(field))
 #define ZERO(object) __builtin_memset(&(object), 0, sizeof(object))
+/* With any stronger order the compiler picks an instruction that Linux 5.10 lacks. */
+#define add_atomically(pointer, value) ((void)__atomic_fetch_add(pointer, value, __ATOMIC_RELAXED))
+#define OFFSET(type, member) __builtin_offsetof(type, member)
+
+/* Declares the constant FAMILY_NAME, for Python to find in the object's BTF. Unlike the members of
+ * one enum, those of a family can each stand beside their use. A number that is taken is an error. */
+#define DEFINE_CONSTANT(family, name, number)                                            \
+	enum family##_##name { family##_##name = number };                               \
+	enum { family##_number_##number##_is_taken };                                    \
+	EXPORT(enum, family##_##name)
 
 #define map_find(map, key) bpf_map_lookup_elem(MAP(map), (void *)(key))
 #define map_store(map, key, value, flags) \
@@ -151,9 +149,10 @@ char LICENSE[] SECTION("license") = "Dual BSD/GPL";
 #error "cmtrace runs on x86-64 and arm64"
 #endif
 
-/* Entry points. Each runs one statement, in which ARG(n) and RESULT mean the same for every kind
- * of hook. The loader finds a program by its name, TARGET__KIND. */
+/* Entry points. Each runs one statement, in which ARG(n), PTR(n) and RESULT mean the same for
+ * every kind of hook. The loader finds a program by its name, TARGET__KIND. */
 #define ARG(n) (((volatile u64 *)ctx)[in_registers ? ARGUMENT_REGISTER(n) : first_word + (n)])
+#define PTR(n) ((void *)ARG(n))
 #define RESULT_WORD (((volatile u64 *)ctx)[in_registers ? RESULT_REGISTER : first_word])
 #define RESULT ((int)RESULT_WORD)
 /* At a function's entry, the address that it will return to. Only a kprobe knows; others give 1. */

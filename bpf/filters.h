@@ -24,8 +24,9 @@ struct address {
 	u32 words[4];
 };
 
-/* Where one end of a connection is. A port of 0 is not known. */
-struct place {
+/* A connection's addresses and ports as one end sees them: l is that end, and r the other. A port
+ * of 0 is not known. */
+struct tuple {
 	struct address laddr;
 	struct address raddr;
 	u32 netns;
@@ -125,17 +126,17 @@ INLINE bool ports_wanted(u16 lport, u16 rport)
 	return (local | remote) == (in_use & ~(1 << FILTER_EXCLUDE_PORT));
 }
 
-INLINE bool place_wanted(const struct place *place)
+INLINE bool tuple_wanted(const struct tuple *tuple)
 {
-	if (!ports_wanted(place->lport, place->rport) || !netns_wanted(place->netns))
+	if (!ports_wanted(tuple->lport, tuple->rport) || !netns_wanted(tuple->netns))
 		return false;
-	if (filtering(FILTER_LADDR) && !address_listed(FILTER_LADDR, &place->laddr))
+	if (filtering(FILTER_LADDR) && !address_listed(FILTER_LADDR, &tuple->laddr))
 		return false;
-	if (filtering(FILTER_RADDR) && !address_listed(FILTER_RADDR, &place->raddr))
+	if (filtering(FILTER_RADDR) && !address_listed(FILTER_RADDR, &tuple->raddr))
 		return false;
-	if (filtering(FILTER_ADDR) && !address_listed(FILTER_ADDR, &place->laddr) &&
-	    !address_listed(FILTER_ADDR, &place->raddr))
+	if (filtering(FILTER_ADDR) && !address_listed(FILTER_ADDR, &tuple->laddr) &&
+	    !address_listed(FILTER_ADDR, &tuple->raddr))
 		return false;
 	return !SETTINGS.ip_version ||
-	       SETTINGS.ip_version == (ip_version(&place->laddr) ?: ip_version(&place->raddr));
+	       SETTINGS.ip_version == (ip_version(&tuple->laddr) ?: ip_version(&tuple->raddr));
 }

@@ -126,7 +126,14 @@ SUBPROGRAM int note_lineage(u64 task_address, u32 pid)
 	return 0;
 }
 
-INLINE void task_owner(struct owner *owner, struct task_struct *task)
+INLINE u64 cgroup_of(struct task_struct *task)
+{
+	struct css_set *cgroups = READ(task->cgroups);
+
+	return id_of_cgroup(READ(cgroups->dfl_cgrp));
+}
+
+INLINE void task_owner(struct owner *owner, struct task_struct *task, u64 cgroup)
 {
 	if (READ(task->flags) & PF_KTHREAD) {
 		kernel_owner(owner, NULL);
@@ -136,15 +143,19 @@ INLINE void task_owner(struct owner *owner, struct task_struct *task)
 	/* The process's name, not the thread's. */
 	struct task_struct *leader = READ(task->group_leader);
 	const struct cred *credentials = READ(task->real_cred);
-	struct css_set *cgroups = READ(task->cgroups);
 
 	READ_INTO(owner->comm, leader->comm);
 	owner->pid = visible_pid(task);
 	owner->uid = READ(credentials->uid.val);
-	owner->cgroup = id_of_cgroup(READ(cgroups->dfl_cgrp));
+	owner->cgroup = cgroup;
 	owner->flags = OWNER_PROCESS | (process_matches(owner) ? OWNER_WANTED : 0);
 	if (SETTINGS.ancestors && owner->flags & OWNER_WANTED)
 		note_lineage((u64)task, owner->pid);
+}
+
+INLINE void running_owner(struct owner *owner)
+{
+	task_owner(owner, running_task(), bpf_get_current_cgroup_id());
 }
 
 INLINE bool owner_wanted(const struct owner *owner, u32 netns)

@@ -3,14 +3,12 @@
 #include "rdma/calls.h"
 #include "rdma/wire.h"
 
-#define PTR(n) ((void *)ARG(n))
-
 OWNER_PROGRAMS
 
-ON_ENTRY(ib_post_send_mad, sight_send(AT_mad_sent, PTR(0), 0))
+ON_ENTRY(ib_post_send_mad, record_send(AT_mad_sent, PTR(0), 0))
 ON_ENTRY(cm_send_handler, on_send_callback(PTR(1)))
 ON_ENTRY(cm_recv_handler, on_receive_callback(PTR(0), PTR(2)))
-ON_ENTRY(cm_queue_work_unlock, sight_cm_id(AT_cm_queue_work_unlock, PTR(0), false, 0))
+ON_ENTRY(cm_queue_work_unlock, record_cm_id(AT_cm_queue_work_unlock, PTR(0), false, 0))
 
 #define ON_CM_CALL(function, arguments)                        \
 	ON_ENTRY(function, on_cm_entry(AT_##function, PTR(0))) \
@@ -38,7 +36,7 @@ ON_TRACEPOINT(ib_mad_send_done_resend, on_mad_sent(PTR(0)))
 ON_TRACEPOINT_WITH_STAND_IN(ib_mad_recv_done_handler, mad_received, on_mad_received(PTR(0), PTR(2)))
 
 #define ON_ID_TRACEPOINT(name, site) \
-	ON_TRACEPOINT_WITH_STAND_IN(name, site, sight_id(AT_##site, PTR(0), false, 0))
+	ON_TRACEPOINT_WITH_STAND_IN(name, site, record_id(AT_##site, PTR(0), false, 0))
 
 ON_ID_TRACEPOINT(cm_send_req, cm_send_req)
 ON_ID_TRACEPOINT(cm_send_sidr_req, cm_send_req)

@@ -20,34 +20,28 @@ struct settings {
 	u32 filters; /* a bit for each enum filter */
 	u64 slow_ns;
 	u32 pid_namespace; /* the tracer's, or 0 for the initial one */
-	s32 canary;        /* the bad argument by which the tracer marks calls of its own */
+	u32 cpus;          /* one more than the highest number that a CPU can have */
+	u32 ring_bytes;
 	u8 only_failed;
 	u8 only_problems;
 	u8 ip_version;
-	u8 ancestors;
-	u8 call_hooks; /* something sees the socket calls return */
-	u8 phases;
-	u8 counting; /* events go to a table, not to the ring */
-	u8 timing;   /* and so do their durations */
-	/* The kernel's numbers for drop reasons differ from version to version. */
-	u32 drop_not_specified;
-	u32 drop_netfilter;
-	u32 drop_neighbor;
-	u32 drop_other_host;
-	u32 drop_purge;
+	u8 ancestors; /* recordings name the ancestors of each owner */
+#ifdef PROTOCOL_SETTINGS
+	PROTOCOL_SETTINGS;
+#endif
 };
 DEFINE_SETTINGS;
 
 /* Mapped into the tracer's memory. */
 struct session {
 	u32 enabled;
-	u32 epoch; /* the half of the tables being written, while Python empties the other */
-	u64 last_conn;
-	u64 lost;      /* events that passed the filters and found no room */
-	u64 untracked; /* entries that a full map refused */
-	u64 rescued;   /* skipped runs that a stand-in program made up for */
-	u64 gaps;      /* times that a socket had changed state, or a call had returned, unseen */
-	u64 answer;    /* to what the tracer last asked, by a request or a marked system call */
+	u32 epoch;         /* in the key of each count: Python raises it, and takes the older ones */
+	u64 lost;          /* events that passed the filters and found no room */
+	u64 untracked;     /* entries that a full map refused */
+	u64 lost_evidence; /* connects of which a packet may have been dropped unrecorded */
+	u64 rescued;       /* skipped runs that a stand-in program made up for */
+	u64 gaps;          /* times that a socket had changed state, or a call had returned, unseen */
+	u64 answer;        /* to what the tracer last asked, by a request or a marked system call */
 };
 DEFINE_MAP(session, ARRAY, 1, u32, struct session);
 
@@ -61,7 +55,7 @@ DEFINE_MAP(blank, ARRAY, 1, u32, struct blank);
 	({                                                           \
 		struct session *session_ = map_single(session);      \
 		if (session_)                                        \
-			__sync_fetch_and_add(&session_->counter, 1); \
+			add_atomically(&session_->counter, 1);       \
 	})
 
 /* Gives a zeroed entry; with BPF_NOEXIST, the present one if there is one. NULL if the map is full. */
@@ -87,25 +81,40 @@ INLINE void answer(u64 value)
 		state->answer = value;
 }
 
+/* Adds 1, and gives the sum. Linux 5.10 has no atomic that gives its result, so this looks before
+ * and after, and gives 0 if another program added in between. No sum is given twice. */
+INLINE u64 add_one(u64 *counter)
+{
+	u64 before = *(volatile u64 *)counter;
+
+	add_atomically(counter, 1);
+	return *(volatile u64 *)counter == before + 1 ? before + 1 : 0;
+}
+
+DEFINE_MAP(conn_counters, PERCPU_ARRAY, 1, u32, u64);
+
+/* Each CPU counts by itself, so only an interrupt at that very moment costs another try. */
 INLINE u64 next_conn_number(void)
 {
-	struct session *state = map_single(session);
+	u64 *counter = map_single(conn_counters);
+	u64 count = counter ? add_one(counter) ?: add_one(counter) : 0;
 
-	return state ? fetch_and_add(&state->last_conn, 1) + 1 : 0;
+	return count ? (count - 1) * SETTINGS.cpus + bpf_get_smp_processor_id() + 1 : 0;
 }
+
+#define WAKE_MARGIN_BYTES 2048
 
 /* A wake-up costs more than all the rest, and the reader looks on a timer anyway. So wake it only
  * as the ring passes an eighth full; the margin covers other CPUs that submit at the same time. */
-INLINE u64 wake_flag(void *ring, u64 size)
+INLINE u64 wake_flag(void *ring)
 {
-	u64 past_mark = bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) -
-			bpf_ringbuf_query(ring, BPF_RB_RING_SIZE) / 8;
+	u64 past_mark = bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) - SETTINGS.ring_bytes / 8;
 
-	return past_mark < 4 * size ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP;
+	return past_mark < WAKE_MARGIN_BYTES ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP;
 }
 
 INLINE void submit(void *ring, void *record, u64 size)
 {
-	if (bpf_ringbuf_output(ring, record, size, wake_flag(ring, size)))
+	if (bpf_ringbuf_output(ring, record, size, wake_flag(ring)))
 		COUNT(lost);
 }

@@ -7,18 +7,19 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
-from cmtrace import values
-from cmtrace.batch import Batch
 from cmtrace.errors import BadValue, RecordingWarning
 from cmtrace.events import KINDS, Event, Lost
-from cmtrace.filters import FilterOptions, Filters, parse_filters, parse_option
-from cmtrace.options import ENGINES, HOOKS, Options, ring_size
+from cmtrace.model import values
+from cmtrace.model.batch import Batch
+from cmtrace.model.filters import FilterOptions, Filters, parse_filters
+from cmtrace.model.options import ENGINES, HOOKS, Options, ring_size
+from cmtrace.model.values import parse_option
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-    from cmtrace.live import Live
     from cmtrace.recording.replay import Replay
+    from cmtrace.session.live import Live
 
 PathName = str | os.PathLike[str]
 
@@ -98,7 +99,7 @@ def open_trace(
 ) -> "Events[Live]":
     if filters.since_ns or filters.until_ns:
         raise BadValue("it applies to recordings only: add --read, or use --duration", "since")
-    from cmtrace.live import Live
+    from cmtrace.session.live import Live
 
     return Events(Live(filters, options, tell), duration_ns, count)
 

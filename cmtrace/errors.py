@@ -27,4 +27,7 @@ class ProbeBug(Unavailable):
 
 
 class RecordingWarning(UserWarning):
-    """A recording is cut short or has a damaged line. Its whole events are still read."""
+    """A recording is cut short, has a damaged line, or has events that this release does not know.
+
+    The rest is still read.
+    """

@@ -1,8 +1,18 @@
-"""The event types. docs/events.md describes each field."""
+"""The event types. Each field is declared once, here, and docs/events.md describes it.
 
+A new field must leave old recordings readable, and old CSV columns in place. So it is declared as
+
+    name: Annotated[int | None, Added(2)] = NULL
+
+at the end of its kind's class, or in _Keywords if every kind has it. In _RdmaFields the default
+is None instead, so that TCP's events leave it out.
+"""
+
+from collections.abc import Iterable
 from datetime import datetime, timedelta, timezone
 from functools import lru_cache
-from typing import ClassVar
+from types import NoneType
+from typing import Any, ClassVar, NamedTuple, get_args
 
 import msgspec
 
@@ -11,8 +21,8 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
 
 @lru_cache(maxsize=64)
-def format_second(seconds: int) -> str:
-    return (_EPOCH + timedelta(seconds=seconds)).isoformat()[:19]
+def _second_template(seconds: int) -> str:
+    return (_EPOCH + timedelta(seconds=seconds)).isoformat()[:19] + ".%09dZ"
 
 
 @lru_cache(maxsize=64)
@@ -22,24 +32,40 @@ def parse_second(text: str) -> int:
 
 def format_time(time_ns: int) -> str:
     """RFC 3339 in UTC. The width is fixed, so these strings sort as the times do."""
-    seconds, ns = divmod(time_ns, NS_PER_S)
-    return f"{format_second(seconds)}.{ns:09}Z"
+    return _second_template(time_ns // NS_PER_S) % (time_ns % NS_PER_S)
 
 
 def parse_time(text: str) -> int:
     return parse_second(text[:19]) * NS_PER_S + int(text[20:29])
 
 
-class _Extras(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_field="event"):
-    """What only some events have. JSON leaves these out where they do not apply."""
+class Added(NamedTuple):
+    """Marks a field with the number of the first release that has it. Unmarked ones are in 1."""
 
+    release: int
+
+
+#: The default of a field that JSON always has, but that an older recording may lack. msgspec
+#: leaves out a field that has its plain default, but never one whose default comes from a factory.
+NULL: Any = msgspec.field(default_factory=NoneType)
+
+
+class _Base(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_field="event"):
     count: int = 1
     host: str | None = None
     ancestors: tuple[int, ...] = ()
 
+
+class _PhaseFields(_Base, kw_only=True):
+    """JSON has these for a connect under --phases, and otherwise only if they are known."""
+
     setup_ns: int | None = None
     phases_ns: dict[str, int] | None = None
     runqueue_ns: int | None = None
+
+
+class _RdmaFields(_PhaseFields, kw_only=True):
+    """JSON has these for every event of RDMA."""
 
     device: str | None = None
     netdev: str | None = None
@@ -54,10 +80,15 @@ class _Extras(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_fi
     cm_state: str | None = None
     reject_reason: int | None = None
     reject_name: str | None = None
+
+
+class _Keywords(_RdmaFields, kw_only=True):
+    """The other fields of every kind that have no place among a constructor's positional ones."""
+
     private_data: str | None = None
 
 
-class Event(_Extras):
+class Event(_Keywords):
     """One end of a connection: `l` is that end and `r` the other. None is an unknown value."""
 
     event: ClassVar[str]
@@ -164,24 +195,30 @@ class Lost(Event, tag="lost"):
     count: int
 
 
-# msgspec's own setter serves the garbage collector, which events do without. Python's is over
-# twice as quick, and only takes effect if it is set after the subclasses are made.
-for _name in ("__setattr__", "__delattr__"):
-    setattr(_Extras, _name, getattr(object, _name))
-
 AnyEvent = Listen | Connect | Accept | Reject | Close | State | Message | Call | Lost
-TYPES: dict[str, type[Event]] = {
-    kind.event: kind
-    for kind in (Listen, Connect, Accept, Reject, Close, State, Message, Call, Lost)
-}
+TYPES: dict[str, type[Event]] = {kind.event: kind for kind in get_args(AnyEvent)}
 KINDS = tuple(kind for kind in TYPES if kind != "lost")
 DEFAULT_KINDS = ("listen", "connect", "accept", "reject", "close")
 PROTOCOLS = ("tcp", "rdma")
-RDMA_FIELDS = _Extras.__struct_fields__[_Extras.__struct_fields__.index("device") : -1]
-#: Every field of any event, the common ones first.
-FIELDS: tuple[str, ...] = ("time", "event", *Event.__match_args__)
-FIELDS += tuple(name for kind in TYPES.values() for name in kind.__match_args__)
-FIELDS = tuple(dict.fromkeys(FIELDS + _Extras.__struct_fields__))
+PHASE_FIELDS, RDMA_FIELDS = tuple(_PhaseFields.__annotations__), tuple(_RdmaFields.__annotations__)
+
+
+def columns(kinds: Iterable[type[Event]]) -> tuple[str, ...]:
+    """Every field of these kinds, release by release. Within one, the common fields come first."""
+    kinds = [Event, *kinds]
+    names = [name for kind in kinds for name in kind.__match_args__]
+    names += [name for kind in kinds for name in kind.__struct_fields__]
+    releases = {
+        name: mark.release
+        for owner in {base for kind in kinds for base in kind.__mro__ if issubclass(base, _Base)}
+        for name, annotation in owner.__annotations__.items()
+        for mark in getattr(annotation, "__metadata__", ())
+    }
+    unique = dict.fromkeys(["time", "event", *names])
+    return tuple(sorted(unique, key=lambda name: releases.get(name, 1)))
+
+
+FIELDS = columns(TYPES.values())
 
 
 def make(kind: type[Event], /, **known: object) -> Event:

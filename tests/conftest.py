@@ -1,8 +1,18 @@
 """Chooses the tests for this kernel. One that is chosen and cannot run fails; none is skipped."""
 
 import os
+from pathlib import Path
 
 IN_GUEST = bool(os.getenv("CMTRACE_GUEST"))
+#: The protocol and cause of each event that a scenario has looked for and found. tests/guest adds
+#: up those of all guests.
+CONFIRMED_CAUSES = set()
+
+
+def pytest_sessionfinish():
+    if folder := os.getenv("KEEP"):
+        with Path(folder, "causes").open("a") as file:
+            file.writelines(f"{proto} {cause}\n" for proto, cause in CONFIRMED_CAUSES if cause)
 
 
 def pytest_addoption(parser):

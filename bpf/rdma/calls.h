@@ -1,6 +1,6 @@
 /* Calls that take an ib_cm_id, and how any call's return finds the id again. */
 #pragma once
-#include "sightings.h"
+#include "records.h"
 
 struct call_key {
 	u32 thread;
@@ -59,25 +59,25 @@ INLINE void *close_call(enum site site)
 	return object;
 }
 
-INLINE void sight_cm_id(enum site site, struct ib_cm_id *cm_id, bool returned, int status)
+INLINE void record_cm_id(enum site site, struct ib_cm_id *cm_id, bool returned, int status)
 {
-	struct sighting *seen = cm_id ? begin_sighting(site, status) : NULL;
+	struct hook_record *record = cm_id ? begin_record(site, status) : NULL;
 
-	if (!seen)
+	if (!record)
 		return;
-	seen->returned = returned;
-	describe_device(seen, READ(cm_id->device));
-	describe_cm_id(seen, cm_id);
-	end_sighting(seen);
+	record->returned = returned;
+	describe_device(record, READ(cm_id->device));
+	describe_cm_id(record, cm_id);
+	end_record(record);
 }
 
 INLINE void on_cm_entry(enum site site, struct ib_cm_id *cm_id)
 {
 	open_call(site, cm_id);
-	sight_cm_id(site, cm_id, false, 0);
+	record_cm_id(site, cm_id, false, 0);
 }
 
 INLINE void on_cm_return(enum site site, int status)
 {
-	sight_cm_id(site, close_call(site), true, status);
+	record_cm_id(site, close_call(site), true, status);
 }

@@ -10,7 +10,7 @@ INLINE void describe_owner(struct id_facts *facts, struct rdma_id_private *id)
 	struct owner owner = {}; /* on the stack, as Linux 6.1 takes no map key from a ring */
 
 	if (task)
-		task_owner(&owner, task);
+		task_owner(&owner, task, cgroup_of(task));
 	else
 		kernel_owner(&owner, READ(id->res.kern_name));
 	facts->owner = owner;
@@ -36,19 +36,19 @@ INLINE void describe_route(struct id_facts *facts, struct rdma_route *route)
 	}
 }
 
-/* Gives a sighting to end, or NULL. A wildcard listener has an internal id on each device. */
-INLINE struct sighting *begin_id_sighting(enum site site, struct rdma_id_private *id, int status)
+/* Gives a record to end, or NULL. A wildcard listener has an internal id on each device. */
+INLINE struct hook_record *begin_id_record(enum site site, struct rdma_id_private *id, int status)
 {
-	struct sighting *seen = id && !READ(id->internal_id) ? begin_sighting(site, status) : NULL;
+	struct hook_record *record = id && !READ(id->internal_id) ? begin_record(site, status) : NULL;
 
-	if (!seen)
+	if (!record)
 		return NULL;
 
-	struct id_facts *facts = &seen->of.id;
+	struct id_facts *facts = &record->of.id;
 	struct ib_device *device = READ(id->id.device);
 	struct ib_cm_id *cm_id = READ(id->cm_id.ib);
 
-	seen->id_address = (u64)id;
+	record->id_address = (u64)id;
 	facts->serial = READ(id->seq_num);
 	facts->state = READ(id->state);
 	facts->backlog = READ(id->backlog);
@@ -57,24 +57,24 @@ INLINE struct sighting *begin_id_sighting(enum site site, struct rdma_id_private
 	facts->has_port = READ(id->bind_list) != NULL;
 	describe_owner(facts, id);
 	describe_route(facts, &id->id.route);
-	describe_device(seen, device);
+	describe_device(record, device);
 	/* On an iWARP device the same union holds an iw_cm_id. */
 	if (cm_id && device && READ(device->node_type) == RDMA_NODE_IB_CA) {
-		describe_cm_id(seen, cm_id);
+		describe_cm_id(record, cm_id);
 		facts->remote_qpn =
 			__builtin_bswap32(READ(((struct cm_id_private *)cm_id)->remote_qpn));
 	}
-	return seen;
+	return record;
 }
 
-INLINE void sight_id(enum site site, struct rdma_id_private *id, bool returned, int status)
+INLINE void record_id(enum site site, struct rdma_id_private *id, bool returned, int status)
 {
-	struct sighting *seen = begin_id_sighting(site, id, status);
+	struct hook_record *record = begin_id_record(site, id, status);
 
-	if (!seen)
+	if (!record)
 		return;
-	seen->returned = returned;
-	end_sighting(seen);
+	record->returned = returned;
+	end_record(record);
 }
 
 /* The addresses are the call's, or NULL: one that fails early never stores them in the id. */
@@ -86,46 +86,46 @@ INLINE void on_id_entry(enum site site, struct rdma_id_private *id, void *local,
 	}
 	open_call(site, id);
 
-	struct sighting *seen = begin_id_sighting(site, id, 0);
+	struct hook_record *record = begin_id_record(site, id, 0);
 
-	if (!seen)
+	if (!record)
 		return;
 	if (local && READ(id->state) == RDMA_CM_IDLE)
-		bpf_probe_read_kernel(seen->of.id.local, sizeof(seen->of.id.local), local);
+		bpf_probe_read_kernel(record->of.id.local, sizeof(record->of.id.local), local);
 	if (remote && !READ(id->id.route.path_rec))
-		bpf_probe_read_kernel(seen->of.id.remote, sizeof(seen->of.id.remote), remote);
-	end_sighting(seen);
+		bpf_probe_read_kernel(record->of.id.remote, sizeof(record->of.id.remote), remote);
+	end_record(record);
 }
 
 INLINE void on_id_return(enum site site, int status)
 {
-	sight_id(site, close_call(site), true, status);
+	record_id(site, close_call(site), true, status);
 }
 
 INLINE void on_id_created(u64 result)
 {
 	if (result < (u64)-MAX_ERRNO)
-		sight_id(AT_id_created, (void *)result, false, 0);
+		record_id(AT_id_created, (void *)result, false, 0);
 }
 
-INLINE void sight_event(enum site site, struct rdma_id_private *id, struct rdma_cm_event *event,
+INLINE void record_event(enum site site, struct rdma_id_private *id, struct rdma_cm_event *event,
 			int status)
 {
-	struct sighting *seen = begin_id_sighting(site, id, status);
+	struct hook_record *record = begin_id_record(site, id, status);
 
-	if (!seen)
+	if (!record)
 		return;
-	seen->event = READ(event->event);
-	end_sighting(seen);
+	record->event = READ(event->event);
+	end_record(record);
 }
 
 INLINE void on_event(struct rdma_id_private *id, struct rdma_cm_event *event)
 {
-	sight_event(AT_cm_event_handler, id, event, READ(event->status));
+	record_event(AT_cm_event_handler, id, event, READ(event->status));
 }
 
 INLINE void on_event_done(struct rdma_id_private *id, struct rdma_cm_event *event, int result)
 {
 	if (result)
-		sight_event(AT_cm_event_done, id, event, result);
+		record_event(AT_cm_event_done, id, event, result);
 }

@@ -2,6 +2,8 @@
 #pragma once
 #include "states.h"
 
+DEFINE_EVIDENCE(IN_BIND, 4); /* the call that failed was bind, not listen */
+
 /* A thread is in at most one system call, but tcp_v6_connect calls tcp_v4_connect inside it. */
 enum depth { IN_SYSCALL, IN_CONNECT6, IN_CONNECT4 };
 
@@ -67,7 +69,7 @@ INLINE void on_call_entry(int fd, const void *address)
 	enter_call(IN_SYSCALL, READ(socket->sk), address);
 }
 
-/* These say "not yet" or "already", and are the outcome of nothing. */
+/* An interrupted call, and a connect that is under way or already made, have not failed. */
 INLINE bool is_failure(int result)
 {
 	return result < 0 && result > -ERESTARTSYS && result != -EINTR && result != -EINPROGRESS &&
@@ -81,7 +83,7 @@ OUT_OF_LINE void read_socket_address(struct address *address, u16 *port, const v
 
 	/* An IPv4 address is shorter, and may end where its page does. */
 	if (user && bpf_probe_read_user(&given, sizeof(given), from))
-		bpf_probe_read_user(&given, __builtin_offsetof(struct socket_address, ipv6), from);
+		bpf_probe_read_user(&given, OFFSET(struct socket_address, ipv6), from);
 	if (!user)
 		bpf_probe_read_kernel(&given, sizeof(given), from);
 
@@ -94,14 +96,13 @@ INLINE void describe_call(struct record *record, struct sock *sk, enum kind kind
 {
 	struct identity *id = &record->id;
 
-	ZERO(*record);
-	record->time_ns = bpf_ktime_get_ns();
-	task_owner(&id->owner, running_task());
-	read_place(&id->place, sk);
-	id->verdict.kind = kind;
-	id->verdict.role = kind == KIND_CONNECT ? ROLE_CLIENT : ROLE_SERVER;
-	id->verdict.signs = SIGN_FAILED | SIGN_AT_ONCE;
-	id->verdict.error = -result;
+	clear_record(record, bpf_ktime_get_ns());
+	running_owner(&id->owner);
+	read_tuple(&id->tuple, sk);
+	id->outcome.kind = kind;
+	id->outcome.role = kind == KIND_CONNECT ? ROLE_CLIENT : ROLE_SERVER;
+	id->outcome.evidence = EVIDENCE(FAILED) | EVIDENCE(AT_ONCE);
+	id->outcome.error = -result;
 }
 
 INLINE void on_socket_entry(void)
@@ -118,59 +119,55 @@ INLINE void on_socket_return(int fd)
 		begin_setup(sk, call.entered_ns);
 }
 
-INLINE void on_bind_return(int result)
+INLINE void on_bind_return(struct record *record, int result)
 {
 	struct call call;
 	struct sock *sk = leave_socket_call(&call);
-	struct record record;
 
 	if (!sk)
 		return;
 
 	struct setup *setup = find_setup(sk);
-	struct place *place = &record.id.place;
+	struct tuple *tuple = &record->id.tuple;
 
 	if (setup)
 		setup->bind_ns += bpf_ktime_get_ns() - call.entered_ns;
-	describe_call(&record, sk, KIND_LISTEN, result);
+	describe_call(record, sk, KIND_LISTEN, result);
 	if (!result) {
-		note_binder(&record.id, sk);
+		note_binder(&record->id, sk);
 		return;
 	}
-	record.conn = next_conn_number();
-	read_socket_address(&place->laddr, &place->lport, call.address, true);
-	record.id.verdict.signs |= SIGN_IN_BIND | (place->lport ? 0 : SIGN_NO_PORT);
-	find_binder(&record.facts.conflict, place, sk);
-
-	u32 range = local_port_range(net_of(sk));
-
-	record.facts.conflict.lowest_port = range;
-	record.facts.conflict.highest_port = range >> 16;
-	emit(&record);
+	record->conn = next_conn_number();
+	read_socket_address(&tuple->laddr, &tuple->lport, call.address, true);
+	record->id.outcome.evidence |= EVIDENCE(IN_BIND) | (tuple->lport ? 0 : EVIDENCE(NO_PORT));
+	add_port_holder(record, sk);
+	add_port_range(record, sk);
+	emit(record);
 }
 
 /* Finishes what the state changes inside the call began. Gives whether there were any. */
-INLINE bool finish_call(const struct call *call, struct sock *sk, int result)
+INLINE bool finish_call(struct record *record, const struct call *call, struct sock *sk,
+			int result)
 {
 	struct conn *conn = find_conn(sk);
 
 	if (!conn || conn->began_ns < call->entered_ns)
 		return false;
-	release(conn, sk, bpf_ktime_get_ns(), result < 0 ? -result : 0);
+	if (conn->holding)
+		release(record, conn, sk, bpf_ktime_get_ns(), result < 0 ? -result : 0);
 	return true;
 }
 
-INLINE void on_listen_return(int result)
+INLINE void on_listen_return(struct record *record, int result)
 {
 	struct call call;
 	struct sock *sk = leave_socket_call(&call);
-	struct record record;
 
-	if (!sk || finish_call(&call, sk, result) || !result)
+	if (!sk || finish_call(record, &call, sk, result) || !result)
 		return;
-	describe_call(&record, sk, KIND_LISTEN, result);
-	record.conn = next_conn_number();
-	emit(&record);
+	describe_call(record, sk, KIND_LISTEN, result);
+	record->conn = next_conn_number();
+	emit(record);
 }
 
 INLINE void on_connect_entry(int fd, const void *address)
@@ -190,11 +187,10 @@ INLINE void on_connect_entry(int fd, const void *address)
 }
 
 /* The innermost call that fails reports it, and leaves an entry that the outer ones find. */
-INLINE void on_connect_return(enum depth depth, int result)
+INLINE void on_connect_return(struct record *record, enum depth depth, int result)
 {
 	struct call call;
 	struct sock *sk = leave_call(depth, &call) && call.sk ? as_tcp(call.sk) : NULL;
-	struct record record;
 
 	if (!sk || (depth != IN_SYSCALL && !result))
 		return;
@@ -203,55 +199,57 @@ INLINE void on_connect_return(enum depth depth, int result)
 
 	if (setup)
 		setup->caller_waits = false;
-	if (finish_call(&call, sk, result) || !is_failure(result) || !in_wanted_netns(sk))
+	if (finish_call(record, &call, sk, result) || !is_failure(result) || !in_wanted_netns(sk))
 		return;
 
-	/* An attempt that a full map could not follow has sent a SYN, or a socket is in use. */
+	/* The call did not fail at once: it sent a SYN that a full map kept us from following, or
+	 * the socket is still in use. */
 	if (READ(sk->sk_err) || state_of(sk) != TCP_CLOSE || has_flag(sk, SOCK_DONE))
 		return;
 
-	struct place *place = &record.id.place;
+	struct tuple *tuple = &record->id.tuple;
 
-	describe_call(&record, sk, KIND_CONNECT, result);
-	read_socket_address(&place->raddr, &place->rport, call.address, depth == IN_SYSCALL);
-	place->lport = READ(sk->__sk_common.skc_num);
-	if (!place->lport)
-		place->laddr = unknown_address();
+	describe_call(record, sk, KIND_CONNECT, result);
+	read_socket_address(&tuple->raddr, &tuple->rport, call.address, depth == IN_SYSCALL);
+	tuple->lport = READ(sk->__sk_common.skc_num);
+	if (!tuple->lport)
+		tuple->laddr = unknown_address();
 
-	struct conn *conn = new_conn(sk, ROLE_CLIENT, record.time_ns);
+	struct conn *conn = find_conn(sk);
 
+	if (conn)
+		end_attempt(&conn->attempt); /* in case the last one's outcome was skipped */
+	conn = new_conn(sk, ROLE_CLIENT, record->time_ns);
 	if (!conn)
 		return;
-	record.conn = conn->number;
-	finish_setup(&record, sk, 0);
-	emit(&record);
+	record->conn = conn->number;
+	finish_setup(record, sk, 0);
+	emit(record);
 }
 
 /* Runs in the task that takes the connection. It may have been reset while it waited. */
-INLINE void on_accepted(struct sock *sk)
+INLINE void on_accepted(struct record *record, struct sock *sk)
 {
 	struct conn *conn = sk ? find_own_conn(sk, state_of(sk)) ?: adopt(sk, TCP_ESTABLISHED) : NULL;
 	u64 now = bpf_ktime_get_ns();
-	struct record record;
 
 	if (!conn || !claim_accept(conn))
 		return;
 	conn->role = ROLE_SERVER;
-	place_conn(&record, conn, sk);
-	task_owner(&conn->owner, running_task());
+	complete_tuple(record, conn, sk);
+	running_owner(&conn->owner);
 	if (!conn->opened) { /* Fast Open hands it over before the handshake ends */
 		conn->opened = true;
 		conn->opened_ns = now;
 	}
-	start_record(&record, conn, KIND_ACCEPT, now);
-	record.elapsed_ns = since(conn->began_ns, now);
-	emit(&record);
+	start_record(record, conn, KIND_ACCEPT, now);
+	record->elapsed_ns = since(conn->began_ns, now);
+	emit(record);
 }
 
-INLINE void on_accept_return(int result)
+INLINE void on_accept_return(struct record *record, int result)
 {
 	struct call call;
-	struct record record;
 
 	if (!leave_call(IN_SYSCALL, &call) || !is_failure(result) || result == -EAGAIN)
 		return;
@@ -262,14 +260,43 @@ INLINE void on_accept_return(int result)
 
 	if (!listener)
 		return;
-	describe_call(&record, sk, KIND_ACCEPT, result);
-	record.conn = listener->number;
-	emit(&record);
+	describe_call(record, sk, KIND_ACCEPT, result);
+	record->conn = listener->number;
+	emit(record);
 }
 
-INLINE void on_accept_syscall_return(int result)
+INLINE void on_accept_syscall_return(struct record *record, int result)
 {
 	if (result >= 0)
-		on_accepted(tcp_sock_of_fd(result));
-	on_accept_return(result);
+		on_accepted(record, tcp_sock_of_fd(result));
+	on_accept_return(record, result);
 }
+
+/* The tracer makes each call once with a marked argument, to see that the hook really runs. */
+#define ON_CALL_ENTRY(function, marked, on_entry) \
+	ON_ENTRY(function, (s32)ARG(marked) == SETTINGS.tcp.canary ? answer(CALLER) : on_entry)
+
+/* These functions take the arguments of their system calls. */
+#define ON_CALL(name, arguments, marked, on_entry, on_return) \
+	ON_SYSCALL(name, on_entry, on_return)                 \
+	ON_CALL_ENTRY(__sys_##name, marked, on_entry)         \
+	ON_RETURN(__sys_##name, arguments, on_return)
+
+ON_CALL(socket, 3, 2, on_socket_entry(), on_socket_return(RESULT))
+ON_CALL(bind, 3, 0, on_call_entry(ARG(0), PTR(1)), WITH_RECORD(on_bind_return(record, RESULT)))
+ON_CALL(listen, 2, 0, on_call_entry(ARG(0), NULL), WITH_RECORD(on_listen_return(record, RESULT)))
+ON_CALL(connect, 3, 0, on_connect_entry(ARG(0), PTR(1)),
+	WITH_RECORD(on_connect_return(record, IN_SYSCALL, RESULT)))
+
+ON_SYSCALL(accept, on_call_entry(ARG(0), NULL), WITH_RECORD(on_accept_syscall_return(record, RESULT)))
+ON_SYSCALL(accept4, on_call_entry(ARG(0), NULL), WITH_RECORD(on_accept_syscall_return(record, RESULT)))
+ON_CALL_ENTRY(__sys_accept4, 0, on_call_entry(ARG(0), NULL))
+ON_RETURN(__sys_accept4, 4, WITH_RECORD(on_accept_return(record, RESULT)))
+/* It runs after the caller wakes, so it sees io_uring and callers that were already waiting. */
+ON_ENTRY(security_sock_graft, WITH_RECORD(on_accepted(record, as_tcp(PTR(0)))))
+
+/* For connects that are made without the system call: io_uring, Fast Open and the kernel's own. */
+ON_ENTRY(tcp_v4_connect, enter_call(IN_CONNECT4, PTR(0), PTR(1)))
+ON_RETURN(tcp_v4_connect, 3, WITH_RECORD(on_connect_return(record, IN_CONNECT4, RESULT)))
+ON_ENTRY(tcp_v6_connect, enter_call(IN_CONNECT6, PTR(0), PTR(1)))
+ON_RETURN(tcp_v6_connect, 3, WITH_RECORD(on_connect_return(record, IN_CONNECT6, RESULT)))

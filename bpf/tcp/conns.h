@@ -3,11 +3,20 @@
 #include "listeners.h"
 #include "output.h"
 #include "phases.h"
+#include "waiting.h"
 
-/* Flags are whole bytes: an accept and a packet can write to one entry at the same time. */
+DEFINE_EVIDENCE(AT_ONCE, 3);     /* the call failed before any packet left */
+DEFINE_EVIDENCE(PORT_SOUGHT, 5); /* it got as far as claiming a port */
+DEFINE_EVIDENCE(NO_PORT, 6);     /* it left the choice of port to the kernel, and got none */
+
+enum closer { CLOSER_NONE, CLOSER_LOCAL, CLOSER_REMOTE };
+
+/* One end of a connection, or a listener. Flags are whole bytes, as an accept and a packet can
+ * write to one entry at the same time. */
 struct conn {
 	struct owner owner;
-	struct place place;
+	struct tuple tuple;
+	struct attempt attempt;
 	u64 number;
 	u64 began_ns;   /* 0 for a socket older than the tracer, as are the next two */
 	u64 opened_ns;
@@ -15,24 +24,19 @@ struct conn {
 	u64 accepts;    /* whoever raises it from 0 reports the accept */
 	u32 inode;
 	u32 data_segments_at_close;
-	u32 closed_by;  /* SIGN_CLOSED_LOCALLY or SIGN_CLOSED_REMOTELY */
+	u8 closer;      /* the end that sent the first FIN */
 	u8 role;
 	u8 state;       /* after the last change that was seen, or 0 */
 	bool opened;
-	bool placed;    /* both ports are known, and the first state change has been reported */
+	bool has_tuple; /* both ports are known, and the first state change has been reported */
 	bool holding;   /* it may have an entry in `held` */
 	bool reset_received;
 	bool had_owner;
 };
 
-struct held_record {
-	u64 claims;
-	struct record record;
-};
-
 /* Kprobes and raw tracepoints have no socket storage, so the key is the socket's address. */
 DEFINE_MAP(conns, HASH, 1 << 18, struct sock *, struct conn);
-DEFINE_MAP(held, HASH, 1 << 12, struct sock *, struct held_record);
+DEFINE_MAP(held, HASH, 1 << 12, struct sock *, struct record);
 /* Python fills it from /proc with the sockets that are older than the tracer. */
 DEFINE_MAP(inode_owners, HASH, 1 << 18, u32, struct owner);
 
@@ -56,7 +60,7 @@ INLINE struct conn *new_conn(struct sock *sk, enum role role, u64 now)
 	return conn;
 }
 
-INLINE void find_older_owner(struct conn *conn)
+INLINE void find_preexisting_owner(struct conn *conn)
 {
 	u32 inode = conn->inode;
 	struct owner *owner = map_find(inode_owners, &inode);
@@ -67,16 +71,17 @@ INLINE void find_older_owner(struct conn *conn)
 	}
 }
 
-/* Takes on a socket whose birth was not seen, unless the filters hide it. `state` is its present one. */
+/* Makes an entry for a socket whose birth was not seen, unless the filters hide it. `state` is the
+ * state that it is in. */
 OUT_OF_LINE struct conn *adopt(struct sock *sk, int state)
 {
-	struct place place;
+	struct tuple tuple;
 
 	/* Each change of each hidden connection comes here, so the cheapest test goes first. */
 	if (state != TCP_LISTEN && !ports_wanted(local_port(sk), remote_port(sk)))
 		return NULL;
-	read_place(&place, sk);
-	if (state != TCP_LISTEN && !place_wanted(&place))
+	read_tuple(&tuple, sk);
+	if (state != TCP_LISTEN && !tuple_wanted(&tuple))
 		return NULL;
 
 	/* A child inherits its listener's backlog; a client has none. */
@@ -85,13 +90,13 @@ OUT_OF_LINE struct conn *adopt(struct sock *sk, int state)
 
 	if (!conn)
 		return NULL;
-	conn->place = place;
-	conn->placed = true;
+	conn->tuple = tuple;
+	conn->has_tuple = true;
 	conn->opened = state != TCP_SYN_SENT && state != TCP_SYN_RECV;
 	conn->inode = inode_of(sk);
-	find_older_owner(conn);
+	find_preexisting_owner(conn);
 	if (server && !conn->inode && !has_flag(sk, SOCK_DEAD))
-		listener_owner(&conn->owner, &place); /* it waits to be accepted */
+		listener_owner(&conn->owner, &tuple); /* it waits to be accepted */
 	return conn;
 }
 
@@ -102,13 +107,12 @@ INLINE struct conn *find_listener_conn(struct sock *sk)
 
 INLINE void start_record(struct record *record, const struct conn *conn, enum kind kind, u64 now)
 {
-	ZERO(*record);
-	record->time_ns = now;
+	clear_record(record, now);
 	record->conn = conn->number;
 	record->id.owner = conn->owner;
-	record->id.place = conn->place;
-	record->id.verdict.kind = kind;
-	record->id.verdict.role = conn->role;
+	record->id.tuple = conn->tuple;
+	record->id.outcome.kind = kind;
+	record->id.outcome.role = conn->role;
 }
 
 INLINE u64 since(u64 then_ns, u64 now)
@@ -122,51 +126,49 @@ INLINE void emit_state(struct record *record, const struct conn *conn, int old, 
 	if (!kind_wanted(KIND_STATE))
 		return;
 	start_record(record, conn, KIND_STATE, now);
-	record->id.verdict.states = old << 4 | new;
+	record->id.outcome.old_state = old;
+	record->id.outcome.new_state = new;
 	record->elapsed_ns = elapsed_ns;
 	emit(record);
 }
 
 /* SYN_SENT and SYN_RECV are set before the ports are, so that change is reported here, at the next
  * sight of the socket, with its own time. */
-INLINE void place_conn(struct record *scratch, struct conn *conn, struct sock *sk)
+INLINE void complete_tuple(struct record *record, struct conn *conn, struct sock *sk)
 {
 	bool client = conn->role == ROLE_CLIENT;
 
-	if (conn->placed)
+	if (conn->has_tuple)
 		return;
-	read_place(&conn->place, sk);
-	conn->placed = true;
-	emit_state(scratch, conn, client ? TCP_CLOSE : TCP_LISTEN,
+	read_tuple(&conn->tuple, sk);
+	conn->has_tuple = true;
+	emit_state(record, conn, client ? TCP_CLOSE : TCP_LISTEN,
 		   client ? TCP_SYN_SENT : TCP_SYN_RECV, conn->began_ns, 0);
 }
 
 /* Keeps a record until release() finishes it. Gives false if there is no room. */
 INLINE bool hold(struct record *record, struct conn *conn, struct sock *sk)
 {
-	struct held_record *entry = map_make(held, &sk, BPF_ANY);
-
-	if (!entry)
-		return false;
-	entry->record = *record;
-	return conn->holding = true;
+	conn->holding = !map_store(held, &sk, record, BPF_ANY);
+	return conn->holding;
 }
 
 /* LISTEN is set before the port is claimed, so only now is the outcome known. */
 INLINE void finish_listen(struct record *record, struct conn *conn, struct sock *sk)
 {
-	bool was_unbound = !conn->place.lport;
+	bool was_unbound = !conn->tuple.lport;
 
 	/* The kernel sets this flag as it hashes a listener. */
 	conn->opened = has_flag(sk, KERNEL_ENUM(sock_flags, SOCK_RCU_FREE));
 	if (!conn->opened) {
-		record->id.verdict.signs |= SIGN_FAILED | SIGN_AT_ONCE | SIGN_PORT_SOUGHT;
-		ZERO(record->facts);
+		record->id.outcome.evidence |=
+			EVIDENCE(FAILED) | EVIDENCE(AT_ONCE) | EVIDENCE(PORT_SOUGHT);
+		record->length = 0; /* it has no backlog */
 		if (was_unbound)
-			record->id.verdict.signs |= SIGN_NO_PORT;
+			record->id.outcome.evidence |= EVIDENCE(NO_PORT);
 	} else if (was_unbound) {
-		read_place(&conn->place, sk);
-		record->id.place = conn->place;
+		read_tuple(&conn->tuple, sk);
+		record->id.tuple = conn->tuple;
 		register_listener(sk, conn->inode, record);
 	}
 	emit(record);
@@ -176,36 +178,36 @@ INLINE void finish_listen(struct record *record, struct conn *conn, struct sock 
 
 /* Reports the held record, once, whichever hook comes first. `returned_ns` and `error` are those of
  * the call, or 0 if this is not its return. */
-INLINE void release(struct conn *conn, struct sock *sk, u64 returned_ns, int error)
+INLINE void release(struct record *record, struct conn *conn, struct sock *sk, u64 returned_ns,
+		    int error)
 {
-	struct held_record *entry = conn->holding ? map_find(held, &sk) : NULL;
+	struct record *entry = conn->holding ? map_find(held, &sk) : NULL;
+	struct outcome *outcome = &record->id.outcome;
 
-	if (!entry || fetch_and_add(&entry->claims, 1))
+	if (!entry)
 		return;
-
-	struct record *record = &entry->record;
-	struct verdict *verdict = &record->id.verdict;
-
-	if (verdict->kind == KIND_LISTEN) {
-		verdict->error = error;
+	copy_record(record, entry);
+	if (map_delete(held, &sk)) /* a program on another CPU was quicker */
+		return;
+	conn->holding = false;
+	if (outcome->kind == KIND_LISTEN) {
+		outcome->error = error;
 		finish_listen(record, conn, sk);
 	} else {
-		if (verdict->signs & SIGN_AT_ONCE)
-			verdict->error = error;
-		finish_setup(record, sk, verdict->signs & SIGN_AT_ONCE ? 0 : returned_ns);
+		if (outcome->evidence & EVIDENCE(AT_ONCE))
+			outcome->error = error;
+		finish_setup(record, sk, outcome->evidence & EVIDENCE(AT_ONCE) ? 0 : returned_ns);
 		emit(record);
 	}
-	conn->holding = false;
-	map_delete(held, &sk);
 }
 
 /* Python asks for the listens that no hook came to finish, and for all that is held when it stops. */
-INLINE void on_release_request(struct sock *sk, bool stopping)
+INLINE void on_release_request(struct record *record, struct sock *sk, bool stopping)
 {
 	struct conn *conn = find_conn(sk);
 
 	if (conn && (stopping || (state_of(sk) == TCP_LISTEN && READ(sk->__sk_common.skc_node.pprev))))
-		release(conn, sk, 0, 0);
+		release(record, conn, sk, 0, 0);
 }
 
 /* A kernel can skip a program without counting it. That shows at the next sight of the socket. */
@@ -214,7 +216,7 @@ INLINE bool count_gap(const struct conn *conn, int state)
 	bool gap = conn->state && conn->state != state;
 
 	/* Every listener has an entry, but one that the filters hide has no events to miss. */
-	if (gap && (conn->state != TCP_LISTEN || netns_wanted(conn->place.netns)))
+	if (gap && (conn->state != TCP_LISTEN || netns_wanted(conn->tuple.netns)))
 		COUNT(gaps);
 	return gap;
 }
@@ -222,6 +224,7 @@ INLINE bool count_gap(const struct conn *conn, int state)
 INLINE void forget_conn(struct conn *conn, struct sock *sk)
 {
 	count_gap(conn, TCP_CLOSE);
+	end_attempt(&conn->attempt);
 	map_delete(conns, &sk);
 }
 
@@ -234,17 +237,21 @@ INLINE struct conn *find_own_conn(struct sock *sk, int state)
 	if (!conn || conn->state != TCP_CLOSE || state == TCP_CLOSE)
 		return conn;
 	COUNT(gaps);
+	end_attempt(&conn->attempt);
 	map_delete(conns, &sk);
 	return NULL;
 }
 
-INLINE void on_destroy(struct sock *sk)
+INLINE void on_destroy(struct record *record, struct sock *sk)
 {
 	struct conn *conn = find_conn(sk);
 
 	if (conn) {
-		release(conn, sk, 0, 0);
+		release(record, conn, sk, 0, 0);
 		forget_conn(conn, sk);
 	}
 	forget_setup(sk);
 }
+
+ON_TRACEPOINT(tcp_destroy_sock, WITH_RECORD(on_destroy(record, PTR(0))))
+ON_REQUEST(release, WITH_RECORD(on_release_request(record, PTR(0), ARG(1))))

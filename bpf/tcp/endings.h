@@ -3,6 +3,26 @@
 #include "conns.h"
 #include "evidence.h"
 
+DEFINE_EVIDENCE(ORPHANED, 2); /* no application was there to get the errno */
+DEFINE_EVIDENCE(CLOSED_LOCALLY, 15);
+DEFINE_EVIDENCE(NOT_ACCEPTED, 18);
+DEFINE_EVIDENCE(UNREAD, 19);    /* the application closed with data unread */
+DEFINE_EVIDENCE(LINGER, 20);    /* SO_LINGER is set to zero */
+DEFINE_EVIDENCE(UNACKED, 21);   /* data or a FIN was not acknowledged */
+DEFINE_EVIDENCE(KEEPALIVE, 22); /* SO_KEEPALIVE is on */
+DEFINE_EVIDENCE(LATE_DATA, 23); /* data arrived after this end closed */
+
+struct totals {
+	u64 bytes_sent;
+	u64 bytes_received;
+	s64 rtt_ns;
+	u64 idle_ns;
+	u32 unacked_bytes;
+	u32 unread_bytes;
+	u32 retransmits;
+};
+DEFINE_SECTION(totals, 3);
+
 INLINE bool fin_queued(int state)
 {
 	return state == TCP_FIN_WAIT1 || state == TCP_FIN_WAIT2 || state == TCP_CLOSING ||
@@ -20,12 +40,12 @@ INLINE void note_closer(struct conn *conn, struct sock *sk, int old, int new)
 {
 	if (new == TCP_FIN_WAIT1 && READ(sk->sk_shutdown) & RCV_SHUTDOWN)
 		conn->data_segments_at_close = READ(TCP_SOCK(sk)->data_segs_in) + 1; /* never 0 */
-	if (conn->closed_by)
+	if (conn->closer)
 		return;
 	if (old == TCP_CLOSE_WAIT || old == TCP_LAST_ACK || new == TCP_CLOSE_WAIT)
-		conn->closed_by = SIGN_CLOSED_REMOTELY;
+		conn->closer = CLOSER_REMOTE;
 	else if (fin_queued(old) || new == TCP_FIN_WAIT1)
-		conn->closed_by = SIGN_CLOSED_LOCALLY;
+		conn->closer = CLOSER_LOCAL;
 }
 
 INLINE void read_totals(struct totals *totals, struct sock *sk, int old, bool fin_received)
@@ -35,19 +55,21 @@ INLINE void read_totals(struct totals *totals, struct sock *sk, int old, bool fi
 	s32 unacked = READ(tcp->write_seq) - READ(tcp->snd_una) - fin_queued(old);
 	s32 unread = READ(tcp->rcv_nxt) - READ(tcp->copied_seq) - fin_received;
 
-	totals->bytes_sent = READ(tcp->bytes_sent) - READ(tcp->bytes_retrans);
+	totals->retransmits = READ(tcp->total_retrans);
+	totals->bytes_sent = READ(tcp->bytes_sent);
+	if (totals->retransmits)
+		totals->bytes_sent -= READ(tcp->bytes_retrans);
 	totals->bytes_received = READ(tcp->bytes_received) - fin_received;
 	totals->unacked_bytes = unacked > 0 ? unacked : 0;
 	totals->unread_bytes = unread > 0 ? unread : 0;
-	totals->retransmits = READ(tcp->total_retrans);
-	totals->rtt_us = READ(tcp->srtt_us) >> 3;
+	totals->rtt_ns = (READ(tcp->srtt_us) >> 3) * 1000ll ?: -1;
 
 	/* Data that was never acknowledged does not end a silence: it is what finds the peer gone. */
 	u32 now = bpf_jiffies64();
 	u32 since_received = now - READ(CONNECTION_SOCK(sk)->icsk_ack.lrcvtime);
 	u32 since_sent = now - (unacked > 0 ? READ(tcp->rcv_tstamp) : READ(tcp->lsndtime));
 
-	totals->idle_jiffies = since_received < since_sent ? since_received : since_sent;
+	totals->idle_ns = jiffies_to_ns(since_received < since_sent ? since_received : since_sent);
 }
 
 /* Whether this end cut the connection short, given that the socket has no error. */
@@ -58,49 +80,52 @@ INLINE bool aborted(struct sock *sk, int old, bool fin_received, bool orphaned)
 	return !fin_queued(old) || READ(TCP_SOCK(sk)->write_seq) != READ(TCP_SOCK(sk)->snd_una);
 }
 
-INLINE u32 signs_of_failure(const struct totals *totals, struct sock *sk, int old)
+INLINE u64 evidence_of_failure(const struct totals *totals, struct sock *sk, int old)
 {
-	u32 signs = SIGN_FAILED;
+	u64 evidence = EVIDENCE(FAILED);
 
 	if (totals->unacked_bytes || (fin_queued(old) && old != TCP_FIN_WAIT2))
-		signs |= SIGN_UNACKED;
+		evidence |= EVIDENCE(UNACKED);
 	if (totals->unread_bytes && READ(sk->sk_shutdown) == SHUTDOWN_MASK)
-		signs |= SIGN_UNREAD;
+		evidence |= EVIDENCE(UNREAD);
 	if (has_flag(sk, SOCK_LINGER) && !READ(sk->sk_lingertime))
-		signs |= SIGN_LINGER;
+		evidence |= EVIDENCE(LINGER);
 	if (has_flag(sk, SOCK_KEEPOPEN))
-		signs |= SIGN_KEEPALIVE;
-	return signs;
+		evidence |= EVIDENCE(KEEPALIVE);
+	return evidence;
 }
 
 INLINE void report_close(struct record *record, struct conn *conn, struct sock *sk, int old, u64 now)
 {
-	struct verdict *verdict = &record->id.verdict;
-	struct totals *totals = &record->facts.totals;
+	struct outcome *outcome = &record->id.outcome;
 	unsigned long flags = READ(sk->__sk_common.skc_flags);
 	bool fin_received = flags >> SOCK_DONE & 1, orphaned = flags >> SOCK_DEAD & 1;
 	int error = READ(sk->sk_err);
 
 	start_record(record, conn, KIND_CLOSE, now);
 	record->elapsed_ns = since(conn->opened_ns, now);
+
+	struct totals *totals = ADD_SECTION(record, totals);
+
 	read_totals(totals, sk, old, fin_received);
-	verdict->signs = conn->closed_by ?:
-			 conn->reset_received ? SIGN_CLOSED_REMOTELY : SIGN_CLOSED_LOCALLY;
+	if (conn->closer ? conn->closer == CLOSER_LOCAL : !conn->reset_received)
+		outcome->evidence = EVIDENCE(CLOSED_LOCALLY);
 
 	if (error || aborted(sk, old, fin_received, orphaned)) {
-		verdict->error = error;
-		verdict->states = old << 4 | TCP_CLOSE;
-		verdict->signs |= signs_of_failure(totals, sk, old);
+		outcome->error = error;
+		outcome->old_state = old;
+		outcome->evidence |= evidence_of_failure(totals, sk, old);
 		if (!READ(sk->sk_socket))
-			verdict->signs |= SIGN_ORPHANED | (orphaned ? 0 : SIGN_NOT_ACCEPTED);
+			outcome->evidence |=
+				EVIDENCE(ORPHANED) | (orphaned ? 0 : EVIDENCE(NOT_ACCEPTED));
 		if (conn->reset_received) {
-			verdict->signs |= SIGN_RESET_RECEIVED;
+			outcome->evidence |= EVIDENCE(RESET_RECEIVED);
 			if (!totals->unacked_bytes)
-				verdict->signs &= ~SIGN_UNACKED;
+				outcome->evidence &= ~EVIDENCE(UNACKED);
 		} else if (error == ECONNRESET && got_late_data(conn, sk, old)) {
-			verdict->signs |= SIGN_LATE_DATA;
+			outcome->evidence |= EVIDENCE(LATE_DATA);
 		} else if (error) {
-			take_timeout_evidence(record, sk);
+			add_timeout_evidence(record, sk, outcome->evidence & EVIDENCE(UNACKED));
 		}
 	}
 	emit(record);

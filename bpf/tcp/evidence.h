@@ -1,114 +1,189 @@
-/* The join: what befell a packet anywhere on this kernel, kept for the socket that sent it. */
+/* Joins what befell a packet, anywhere on this kernel, to the event of the socket that sent it. */
 #pragma once
+#include "conns.h"
 #include "packets.h"
 
-/* A reset explains itself by a drop only if it answers that packet, not one resent a second later. */
-#define RESET_DELAY_NS 500000000
+/* A packet that has left its socket meets its fate on this host within this time, unless it waits
+ * for ARP or neighbour discovery. It is also far less than the time between two SYNs. */
+#define TRANSIT_NS 250000000
 
-/* These survive DNAT and most SNAT, and tell apart equal tuples in two namespaces. */
-struct evidence_key {
-	u32 seq;
-	u32 sender_port;
+DEFINE_EVIDENCE(ICMP, 8);
+DEFINE_EVIDENCE(DROP_OF_REPLY, 10); /* it was the SYN-ACK that was dropped */
+
+/* Drops that do not explain an attempt's failure, as a later SYN got past them. */
+struct earlier_drops {
+	u32 drops;
+	u32 reason; /* of the last, or 0 for a full queue */
 };
+DEFINE_SECTION(earlier_drops, 10);
 
-struct evidence {
-	u64 time_ns;
-	u32 signs;
-	u32 drop_reason;
-	struct attempt attempt;
-};
-
-/* A socket has no port or sequence number yet at SYN_SENT, so any packet's fate is kept for a
- * while. From its first retry a connect has an entry in `awaited`, which no flood can push out. */
-DEFINE_MAP(recent_evidence, LRU_HASH, 1 << 12, struct evidence_key, struct evidence);
-DEFINE_MAP(awaited, HASH, 1 << 14, struct evidence_key, struct evidence);
-
-INLINE struct evidence *find_evidence(struct evidence_key *key)
+/* Where to note what befell a packet, or the packet that it answers. */
+INLINE struct fate *fate_of(const struct packet *packet, bool reply, u64 now)
 {
-	return map_find(awaited, key) ?: map_find(recent_evidence, key);
+	u32 seq = reply ? packet->ack - 1 : packet->seq;
+	struct sender sender = sender_of(packet, reply);
+	struct attempt_key key = { seq, sender.port };
+	struct fate *fate = map_find(awaited, &key);
+	struct sock **last = map_single(last_connect);
+
+	if (fate || !last)
+		return fate;
+
+	struct sock *sk = *last;
+	struct conn *conn = READ(TCP_SOCK(sk)->snd_una) == seq ? find_conn(sk) : NULL;
+
+	if (conn && conn->state == TCP_SYN_SENT && sent_by(sk, &sender, now))
+		return await_evidence(&conn->attempt, sk, conn->began_ns) ?:
+			       find_or_make_stray(seq, (struct sender){ .port = local_port(sk) });
+
+	struct sock **known = map_find(awaited_sockets, &key.seq);
+
+	if (known && *known && sent_by(*known, &sender, now)) {
+		key.port = local_port(*known);
+		fate = map_find(awaited, &key);
+	}
+	return fate ?: find_or_make_stray(seq, sender);
 }
 
-INLINE struct evidence *evidence_for(u32 seq, u16 sender_port, u64 now)
+/* Whether the fate is that of the same packet as a drop or ICMP error now, not of an earlier try. */
+INLINE bool of_same_packet(const struct fate *fate, u64 now)
 {
-	struct evidence_key key = { seq, sender_port };
-	struct evidence *evidence = find_evidence(&key) ?: map_make(recent_evidence, &key, BPF_NOEXIST);
-
-	if (evidence)
-		evidence->time_ns = now;
-	return evidence;
+	return (s64)(now - fate->time_ns) < TRANSIT_NS;
 }
 
-INLINE void await_evidence(struct sock *sk, u16 lport)
+INLINE void add_icmp_error(struct record *record, const struct fate *fate)
 {
-	struct evidence_key key = { READ(TCP_SOCK(sk)->snd_una), lport };
-	void *so_far = map_find(recent_evidence, &key) ?: map_single(blank);
-
-	if (so_far)
-		map_store(awaited, &key, so_far, BPF_NOEXIST);
+	if (!(fate->evidence & EVIDENCE(ICMP)))
+		return;
+	record->id.outcome.evidence |= EVIDENCE(ICMP);
+	*ADD_SECTION(record, icmp_error) = fate->icmp;
 }
 
-INLINE void forget_evidence(struct evidence_key *key)
+/* Keeps a drop's record, with its evidence and sections, for the packet's sender. It replaces any
+ * earlier drop. If an ICMP error was sent for the packet, that joins the record. */
+INLINE void leave_evidence(struct record *record, const struct packet *packet)
 {
-	map_delete(awaited, key);
-	map_delete(recent_evidence, key);
-}
+	struct outcome *outcome = &record->id.outcome;
+	bool reply = outcome->segment == SEGMENT_SYN_ACK;
+	struct fate *fate = fate_of(packet, reply, record->time_ns);
 
-/* Moves what is known of a connect's SYN into its record. */
-INLINE void take_handshake_evidence(struct record *record, struct sock *sk)
-{
-	struct verdict *verdict = &record->id.verdict;
-	u32 first_seq = READ(TCP_SOCK(sk)->snd_una) - READ(TCP_SOCK(sk)->bytes_acked);
-	struct evidence_key key = { first_seq, record->id.place.lport };
-	struct evidence *evidence = find_evidence(&key);
-
-	if (!evidence)
+	if (reply)
+		outcome->evidence |= EVIDENCE(DROP_OF_REPLY);
+	if (!fate)
 		return;
 
-	s64 age_ns = record->time_ns - evidence->time_ns;
-	bool before_attempt = record->elapsed_ns && age_ns > (s64)record->elapsed_ns;
+	/* Thousands of retries that are due at once overflow the CPU's queue of packets. That is a
+	 * result of the first drop, and must not hide it. */
+	if (!fate->drops || outcome->drop_reason != DROP_REASON(cpu_backlog)) {
+		u64 icmp = of_same_packet(fate, record->time_ns) ? fate->evidence & EVIDENCE(ICMP) : 0;
+		bool fits = record->length <= sizeof(fate->sections);
 
-	if (!before_attempt && !(verdict->signs & SIGN_RESET_RECEIVED && age_ns > RESET_DELAY_NS)) {
-		verdict->signs |= evidence->signs;
-		verdict->drop_reason = evidence->drop_reason;
-		record->facts.attempt = evidence->attempt;
+		fate->evidence = fits ? outcome->evidence | icmp : EVIDENCE(INCOMPLETE);
+		fate->drop_reason = fits ? outcome->drop_reason : 0;
+		fate->length = fits ? record->length : 0;
+		bpf_probe_read_kernel(fate->sections, sizeof(fate->sections), record->sections);
+		add_icmp_error(record, fate);
 	}
-	forget_evidence(&key);
+	fate->time_ns = record->time_ns;
+	fate->drops++;
 }
 
-/* A retransmission starts at snd_una, and a keepalive probe one before. */
-INLINE void take_timeout_evidence(struct record *record, struct sock *sk)
+INLINE void add_fate(struct record *record, const struct fate *fate)
 {
-	struct verdict *verdict = &record->id.verdict;
-	struct evidence_key key = { READ(TCP_SOCK(sk)->snd_una), record->id.place.lport };
+	record->id.outcome.evidence |= fate->evidence;
+	record->id.outcome.drop_reason = fate->drop_reason;
+	bpf_probe_read_kernel(section_at(record, record->length), sizeof(fate->sections),
+			      fate->sections);
+	record->length += fate->length;
+	add_icmp_error(record, fate);
+}
 
-	if (!(verdict->signs & SIGN_UNACKED))
-		key.seq--;
+/* Whether a fate explains why a connect failed. It does not if a later SYN escaped it. */
+INLINE bool explains_failure(const struct fate *fate, const struct record *record, struct sock *sk,
+			     u32 retries)
+{
+	const struct outcome *outcome = &record->id.outcome;
+	u64 last_syn_ns = READ(TCP_SOCK(sk)->tcp_wstamp_ns);
+	u64 transit_ns = fate->drop_reason == DROP_REASON(neigh_failed) ? NEIGHBOR_WAIT_NS : TRANSIT_NS;
 
-	struct evidence *evidence = map_find(recent_evidence, &key);
+	if (fate->time_ns >= last_syn_ns)
+		return true;
+	if (outcome->evidence & EVIDENCE(RESET_RECEIVED))
+		return false;
+	if (outcome->error && outcome->error != ETIMEDOUT)
+		return fate->evidence & EVIDENCE(ICMP); /* the errno may be from an earlier error */
+	/* Every earlier SYN was dropped, and the last is still on its way. */
+	return fate->drops >= retries && record->time_ns - last_syn_ns < transit_ns;
+}
 
-	if (evidence) {
-		verdict->signs |= evidence->signs;
-		verdict->drop_reason = evidence->drop_reason;
-		forget_evidence(&key);
-	}
+/* Adds what is known of a connect's SYNs to its record. Any drop explains a late success. */
+OUT_OF_LINE void add_handshake_evidence(struct record *record, const struct attempt *attempt,
+					struct sock *sk, u32 retries)
+{
+	bool failed = record->id.outcome.evidence & EVIDENCE(FAILED);
+	bool has_entry = attempt->key.port, ambiguous = has_entry && !known_through_nat(attempt, sk);
+	u32 seq = READ(TCP_SOCK(sk)->snd_una) - READ(TCP_SOCK(sk)->bytes_acked);
+	struct fate *fate = has_entry ? map_find(awaited, &attempt->key) : NULL;
+	u64 since_ns = record->elapsed_ns ? record->time_ns - record->elapsed_ns : 0;
+
+	if (fate && fate->time_ns)
+		since_ns = fate->time_ns + 1;
+	else
+		fate = NULL; /* nothing has been written to it */
+	if (!ambiguous) /* a stray with its number may be newer */
+		fate = find_stray(sk, seq, since_ns) ?: fate;
+
+	bool explains = fate && (!failed || explains_failure(fate, record, sk, retries));
+	/* An attempt that got its entry in time relies on the strays only for its first SYN, which
+	 * explains a late success but not a failure. */
+	bool needs_strays = !has_entry || !failed || (attempt->found_no_room && !fate);
+	bool incomplete = ambiguous || (needs_strays && strays_may_be_gone(attempt));
+
+	if (!explains && incomplete)
+		record->id.outcome.evidence |= EVIDENCE(INCOMPLETE);
+	if (fate && (explains || incomplete))
+		add_fate(record, fate);
+	else if (fate && fate->drops)
+		*ADD_SECTION(record, earlier_drops) =
+			(struct earlier_drops){ fate->drops, fate->drop_reason };
+}
+
+/* Adds a drop of what an open connection sent since its peer was last heard. A retransmission
+ * starts at snd_una, and a keepalive probe one before. */
+INLINE void add_timeout_evidence(struct record *record, struct sock *sk, bool retransmitting)
+{
+	u32 silence = (u32)bpf_jiffies64() - READ(TCP_SOCK(sk)->rcv_tstamp) + 1;
+	s64 heard_ns = record->time_ns - jiffies_to_ns(silence) - TRANSIT_NS;
+	struct fate *fate = find_stray(sk, READ(TCP_SOCK(sk)->snd_una) - !retransmitting,
+				       heard_ns > 0 ? heard_ns : 0);
+
+	if (fate)
+		add_fate(record, fate);
 }
 
 INLINE void note_icmp(const struct packet *offender, u8 type, u8 code, const struct address *sender)
 {
 	/* Redirects and path MTU messages end no connection. */
-	bool is_error = ip_version(&offender->place.laddr) == 4 ?
+	bool is_error = ip_version(&offender->tuple.laddr) == 4 ?
 				(type == 3 && code != 4) || type == 11 || type == 12 :
 				type == 1 || type == 3 || type == 4;
-	struct evidence *evidence =
-		is_error ? evidence_for(offender->seq, offender->place.rport, bpf_ktime_get_ns()) : NULL;
+	u64 now = bpf_ktime_get_ns();
+	struct fate *fate = is_error ? fate_of(offender, false, now) : NULL;
 
-	if (!evidence)
+	if (!fate)
 		return;
-	evidence->signs |= SIGN_ICMP;
-	evidence->attempt.icmp_type = type;
-	evidence->attempt.icmp_code = code;
+	if (!of_same_packet(fate, now)) {
+		fate->evidence = 0;
+		fate->drop_reason = 0;
+		fate->length = 0;
+		ZERO(fate->icmp);
+	}
+	fate->time_ns = now;
+	fate->evidence |= EVIDENCE(ICMP);
+	fate->icmp.type = type;
+	fate->icmp.code = code;
 	if (sender)
-		evidence->attempt.icmp_sender = *sender;
+		fate->icmp.sender = *sender;
 }
 
 INLINE void on_icmp_sent(struct sk_buff *offender, u8 type, u8 code)
@@ -124,10 +199,14 @@ INLINE void on_icmp_received(struct sk_buff *skb)
 {
 	const u8 *icmp = READ(skb->head) + READ(skb->transport_header);
 	struct packet quoted;
-	struct place outer;
+	struct tuple outer;
 
 	if (!read_headers(&quoted, skb, READ(skb->data), 8))
 		return;
 	read_ip_header(&outer, network_header(skb));
 	note_icmp(&quoted, READ(icmp[0]), READ(icmp[1]), &outer.raddr);
 }
+
+ON_TRACEPOINT(icmp_send, on_icmp_sent(PTR(0), ARG(1), ARG(2)))
+ON_ENTRY(tcp_v4_err, on_icmp_received(PTR(0)))
+ON_ENTRY(tcp_v6_err, on_icmp_received(PTR(0)))

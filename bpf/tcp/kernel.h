@@ -10,7 +10,7 @@
 
 #else
 
-enum {
+enum tcp_state {
 	TCP_ESTABLISHED = 1,
 	TCP_SYN_SENT,
 	TCP_SYN_RECV,
@@ -24,6 +24,7 @@ enum {
 	TCP_CLOSING,
 	TCP_NEW_SYN_RECV,
 };
+EXPORT(enum, tcp_state);
 enum sock_flags { SOCK_DEAD, SOCK_DONE, SOCK_KEEPOPEN = 3, SOCK_LINGER, SOCK_RCU_FREE };
 enum { RCV_SHUTDOWN = 1, SHUTDOWN_MASK = 3 };
 enum { IPPROTO_TCP = 6, IPPROTO_MPTCP = 262 };
@@ -36,6 +37,7 @@ enum {
 	EPIPE = 32,
 	ECONNRESET = 104,
 	EISCONN = 106,
+	ETIMEDOUT = 110,
 	EALREADY = 114,
 	EINPROGRESS = 115,
 	ERESTARTSYS = 512,
@@ -88,6 +90,7 @@ struct tcp_sock {
 	u64 bytes_sent;
 	u64 bytes_acked;
 	u64 bytes_retrans;
+	u64 tcp_wstamp_ns;
 	u32 segs_out;
 	u32 data_segs_in;
 	u32 rcv_nxt;
@@ -98,6 +101,8 @@ struct tcp_sock {
 	u32 lsndtime;
 	u32 srtt_us;
 	u32 total_retrans;
+	u32 tsoffset;
+	u16 tcp_header_len;
 	struct list_head tsorted_sent_queue;
 	bool is_mptcp;
 };

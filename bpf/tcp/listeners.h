@@ -1,4 +1,5 @@
-/* Who listens, or is bound, where: whatever the filters say, as a cause may name them. */
+/* Which process listens on, or has bound, each port. The filters do not apply here, as the sentence
+ * about a failure may name a process that they hide. */
 #pragma once
 #include "sockets.h"
 
@@ -38,12 +39,12 @@ INLINE void note_listener_change(void)
 	u64 *changes = map_single(listener_changes);
 
 	if (changes)
-		__sync_fetch_and_add(changes, 1);
+		add_atomically(changes, 1);
 }
 
 INLINE void register_listener(struct sock *sk, u32 inode, const struct record *opening)
 {
-	const struct place *place = &opening->id.place;
+	const struct tuple *tuple = &opening->id.tuple;
 	struct listener *listener = map_make(listeners, &inode, BPF_ANY);
 
 	if (!listener) {
@@ -51,7 +52,7 @@ INLINE void register_listener(struct sock *sk, u32 inode, const struct record *o
 		return;
 	}
 	listener->owner = opening->id.owner;
-	listener->endpoint = (struct endpoint){ place->laddr, place->netns, place->lport };
+	listener->endpoint = (struct endpoint){ tuple->laddr, tuple->netns, tuple->lport };
 	listener->opened_ns = opening->time_ns;
 	listener->v6_only = is_v6_only(sk);
 	map_store(listening, &listener->endpoint, &inode, BPF_NOEXIST);
@@ -76,11 +77,11 @@ INLINE void retire_listener(struct sock *sk, u32 inode, u64 now, bool ever_liste
 	note_listener_change();
 }
 
-/* Finds the owner of the listener that would take a request to this place, as the kernel would. */
-INLINE void listener_owner(struct owner *owner, const struct place *place)
+/* Finds the owner of the listener that would take a request with this tuple, as the kernel would. */
+INLINE void listener_owner(struct owner *owner, const struct tuple *tuple)
 {
-	struct endpoint endpoint = { place->laddr, place->netns, place->lport };
-	bool ipv4 = ip_version(&place->laddr) == 4;
+	struct endpoint endpoint = { tuple->laddr, tuple->netns, tuple->lport };
+	bool ipv4 = ip_version(&tuple->laddr) == 4;
 	u32 *inode = map_find(listening, &endpoint);
 
 	if (!inode && ipv4) {
@@ -100,25 +101,34 @@ INLINE void listener_owner(struct owner *owner, const struct place *place)
 
 OUT_OF_LINE void note_binder(const struct identity *id, struct sock *sk)
 {
-	struct endpoint port = { .netns = id->place.netns, .port = id->place.lport };
+	struct endpoint port = { .netns = id->tuple.netns, .port = id->tuple.lport };
 	struct binder *binder = port.port ? map_make(binders, &port, BPF_ANY) : NULL;
 
 	if (!binder)
 		return;
 	binder->owner = id->owner;
-	binder->address = id->place.laddr;
+	binder->address = id->tuple.laddr;
 	binder->sk = sk;
 	binder->inode = inode_of(sk);
 }
 
-OUT_OF_LINE void find_binder(struct conflict *conflict, const struct place *place, struct sock *asking)
+/* The socket that had bound the port which a call asked for. */
+struct port_holder {
+	struct owner owner;
+	struct address address;
+};
+DEFINE_SECTION(port_holder, 8);
+
+OUT_OF_LINE void add_port_holder(struct record *record, struct sock *asking)
 {
-	struct endpoint port = { .netns = place->netns, .port = place->lport };
+	struct endpoint port = { .netns = record->id.tuple.netns, .port = record->id.tuple.lport };
 	struct binder *binder = map_find(binders, &port);
 
 	/* A closed socket's memory no longer leads to its inode. */
 	if (binder && binder->sk != asking && inode_of(binder->sk) == binder->inode) {
-		conflict->holder = binder->owner;
-		conflict->address = binder->address;
+		struct port_holder *holder = ADD_SECTION(record, port_holder);
+
+		holder->owner = binder->owner;
+		holder->address = binder->address;
 	}
 }

@@ -3,28 +3,26 @@
 #include "drops.h"
 #include "endings.h"
 
-INLINE void emit_message(struct record *record, enum segment segment, u32 signs, u32 retries)
+INLINE void emit_message(struct record *record, enum segment segment, u64 evidence, u32 retries)
 {
-	record->id.verdict.kind = KIND_MESSAGE;
-	record->id.verdict.segment = segment;
-	record->id.verdict.signs = signs | (retries ? SIGN_RETRIED : 0);
-	record->facts.attempt.retries = retries;
+	record->id.outcome.kind = KIND_MESSAGE;
+	record->id.outcome.segment = segment;
+	record->id.outcome.evidence = evidence;
+	add_retries(record, retries);
 	emit(record);
 }
 
-INLINE void report_message(struct conn *conn, struct sock *sk, enum segment segment, u32 signs,
-			   u32 retries)
+INLINE void report_message(struct record *record, struct conn *conn, struct sock *sk,
+			   enum segment segment, u64 evidence, u32 retries)
 {
-	struct record record;
-
-	place_conn(&record, conn, sk);
+	complete_tuple(record, conn, sk);
 	if (!kind_wanted(KIND_MESSAGE))
 		return;
-	start_record(&record, conn, KIND_MESSAGE, bpf_ktime_get_ns());
-	emit_message(&record, segment, signs, retries);
+	start_record(record, conn, KIND_MESSAGE, bpf_ktime_get_ns());
+	emit_message(record, segment, evidence, retries);
 }
 
-INLINE void on_retransmit(struct sock *sk)
+INLINE void on_retransmit(struct record *record, struct sock *sk)
 {
 	if (state_of(sk) != TCP_SYN_SENT)
 		return;
@@ -33,25 +31,24 @@ INLINE void on_retransmit(struct sock *sk)
 
 	if (!conn)
 		return;
-	report_message(conn, sk, SEGMENT_SYN, SIGN_SENT, READ(TCP_SOCK(sk)->total_retrans));
-	await_evidence(sk, conn->place.lport);
+	report_message(record, conn, sk, SEGMENT_SYN, EVIDENCE(SENT),
+		       READ(TCP_SOCK(sk)->total_retrans));
+	await_evidence(&conn->attempt, sk, conn->began_ns);
 }
 
-INLINE void on_syn_ack_resent(struct request_sock *request)
+INLINE void on_syn_ack_resent(struct record *record, struct request_sock *request)
 {
 	struct sock *sk = (struct sock *)request;
-	struct record record;
 
-	ZERO(record);
-	record.time_ns = bpf_ktime_get_ns();
-	read_common_place(&record.id.place, sk);
-	record.id.place.lport = READ(sk->__sk_common.skc_num);
-	record.id.verdict.role = ROLE_SERVER;
-	listener_owner(&record.id.owner, &record.id.place);
-	emit_message(&record, SEGMENT_SYN_ACK, SIGN_SENT, READ(request->num_retrans) + 1);
+	clear_record(record, bpf_ktime_get_ns());
+	read_common_tuple(&record->id.tuple, sk);
+	record->id.tuple.lport = READ(sk->__sk_common.skc_num);
+	record->id.outcome.role = ROLE_SERVER;
+	listener_owner(&record->id.owner, &record->id.tuple);
+	emit_message(record, SEGMENT_SYN_ACK, EVIDENCE(SENT), READ(request->num_retrans) + 1);
 }
 
-INLINE void on_reset_received(struct sock *sk)
+INLINE void on_reset_received(struct record *record, struct sock *sk)
 {
 	int state = state_of(sk);
 	struct conn *conn = state == TCP_CLOSE ? NULL : find_conn(sk) ?: adopt(sk, state);
@@ -59,34 +56,38 @@ INLINE void on_reset_received(struct sock *sk)
 	if (!conn || got_late_data(conn, sk, state))
 		return;
 	conn->reset_received = true;
-	report_message(conn, sk, SEGMENT_RST, 0, 0);
+	report_message(record, conn, sk, SEGMENT_RST, 0, 0);
 }
 
 /* A socket that aborts has no `skb`. A reply to a stray packet may have no `sk`, or a listener. */
-INLINE void on_reset_sent(struct sock *sk, struct sk_buff *skb)
+INLINE void on_reset_sent(struct record *record, struct sock *sk, struct sk_buff *skb)
 {
 	struct conn *conn = sk ? find_conn(sk) : NULL;
 	struct packet packet;
-	struct record record;
 
 	if (!skb) {
 		if (!conn && sk)
 			conn = adopt(sk, TCP_ESTABLISHED);
 		if (!conn)
 			return;
-		start_record(&record, conn, KIND_MESSAGE, bpf_ktime_get_ns());
+		start_record(record, conn, KIND_MESSAGE, bpf_ktime_get_ns());
 	} else {
 		if (!read_packet(&packet, skb))
 			return;
-		packet.place.netns = sk ? netns_of(sk) : netns_of_packet(skb);
-		start_packet_record(&record, &packet, 0);
-		if (record.id.verdict.segment == SEGMENT_SYN)
-			record.id.verdict.role = ROLE_SERVER;
+		packet.tuple.netns = sk ? netns_of(sk) : netns_of_packet(skb);
+		start_packet_record(record, &packet, 0);
+		if (record->id.outcome.segment == SEGMENT_SYN)
+			record->id.outcome.role = ROLE_SERVER;
 		if (conn) {
-			record.id.owner = conn->owner;
-			record.id.verdict.role = conn->role;
-			record.conn = conn->place.rport ? conn->number : 0;
+			record->id.owner = conn->owner;
+			record->id.outcome.role = conn->role;
+			record->conn = conn->tuple.rport ? conn->number : 0;
 		}
 	}
-	emit_message(&record, SEGMENT_RST, SIGN_SENT, 0);
+	emit_message(record, SEGMENT_RST, EVIDENCE(SENT), 0);
 }
+
+ON_TRACEPOINT(tcp_retransmit_skb, WITH_RECORD(on_retransmit(record, PTR(0))))
+ON_TRACEPOINT(tcp_retransmit_synack, WITH_RECORD(on_syn_ack_resent(record, PTR(1))))
+ON_TRACEPOINT(tcp_receive_reset, WITH_RECORD(on_reset_received(record, PTR(0))))
+ON_TRACEPOINT(tcp_send_reset, WITH_RECORD(on_reset_sent(record, PTR(0), PTR(1))))

@@ -1,16 +1,10 @@
 /* Where a record goes: through the filters, then to the ring, a fold or a table of counts. */
 #pragma once
-#include "records.h"
+#include "phases.h"
+#include "scratch.h"
 
 #define FOLD_BUDGET 10 /* records of one sort in an epoch, which lasts a second */
 #define IDENTITY_WORDS (sizeof(struct identity) / sizeof(u64))
-
-struct tally_key {
-	struct identity id;
-	u64 bucket_ns;
-	u32 phase;
-	u32 epoch;
-};
 
 struct tally {
 	u64 count;
@@ -18,22 +12,24 @@ struct tally {
 	u64 max_ns;
 };
 
+/* A flood of events that differ only in their addresses and ports becomes one, with a count. */
 struct fold {
-	u64 seen;
+	u64 sent; /* singly, within the budget */
 	u64 folded;
 	u8 laddr_differs, raddr_differs, lport_differs, rport_differs;
-	struct record first;
 };
 
 DEFINE_RING(tcp_ring);
 /* Ones in the fields that the view groups by. */
 DEFINE_MAP(tally_mask, ARRAY, 1, u32, struct identity);
 DEFINE_MAP(tallies, HASH, 1 << 15, struct tally_key, struct tally);
-/* What `tallies` has no room for, by verdict alone. */
+/* What `tallies` has no room for, by outcome alone. */
 DEFINE_MAP(other_tallies, HASH, 1 << 13, struct tally_key, struct tally);
 DEFINE_MAP(folds, HASH, 1 << 10, struct tally_key, struct fold);
+/* The first record that went into each fold, which stands for them all. */
+DEFINE_MAP(fold_samples, HASH, 1 << 10, struct tally_key, struct record);
 
-/* Rounds down to two digits, and from 30 up to a multiple of five: cmtrace/buckets.py. */
+/* Rounds down to two digits, and from 30 up to a multiple of five: cmtrace/model/buckets.py. */
 INLINE u64 bucket_of(u64 ns)
 {
 	u64 scale = 1;
@@ -55,30 +51,28 @@ INLINE void add_to_tally(struct tally_key *key, u64 ns)
 	struct tally *tally = map_find_or_make(tallies, key);
 
 	if (!tally) {
-		/* The next phases of this event follow it there. */
+		/* The key stays so, and the event's other phases go to the same table. */
 		ZERO(key->id.owner);
-		ZERO(key->id.place);
-		key->id.port = 0;
-		key->id.place.netns = ~0u;
+		ZERO(key->id.tuple);
+		key->id.outcome.port = 0;
+		key->id.tuple.netns = ~0u;
 		tally = map_find_or_make(other_tallies, key);
 	}
 	if (!tally) {
 		COUNT(lost);
 		return;
 	}
-	__sync_fetch_and_add(&tally->count, 1);
-	__sync_fetch_and_add(&tally->sum_ns, ns);
-
-	/* If another CPU has raised the maximum meanwhile, its value goes back in the next round. */
-	for (int round = 0; round < 4 && tally->max_ns < ns; round++)
-		ns = exchange(&tally->max_ns, ns);
+	add_atomically(&tally->count, 1);
+	add_atomically(&tally->sum_ns, ns);
+	if (tally->max_ns < ns) /* if two CPUs race here, the maximum is still in its bucket */
+		tally->max_ns = ns;
 }
 
 INLINE void count_record(struct record *record, struct tally_key *key)
 {
 	u64 *mask = map_single(tally_mask), *words = (u64 *)&key->id;
-	u8 kind = record->id.verdict.kind;
-	bool timed = SETTINGS.timing && (kind == KIND_CONNECT || kind == KIND_ACCEPT);
+	u8 kind = record->id.outcome.kind;
+	bool timed = SETTINGS.tcp.timing && (kind == KIND_CONNECT || kind == KIND_ACCEPT);
 
 	if (!mask)
 		return;
@@ -92,38 +86,36 @@ INLINE void count_record(struct record *record, struct tally_key *key)
 		key->phase = kind == KIND_CONNECT ? PHASE_HANDSHAKE : PHASE_ACCEPT_QUEUE;
 	add_to_tally(key, key->phase == PHASE_NONE ? 0 : record->elapsed_ns);
 
-	if (!timed || !SETTINGS.phases || !record->phases_ns[PHASE_SETUP])
+	struct phases *phases = timed && SETTINGS.tcp.phases ? FIND_SECTION(record, phases) : NULL;
+
+	if (!phases)
 		return;
 #pragma nounroll
 	for (u32 phase = 0; phase < CONNECT_PHASES; phase++) {
-		u64 ns = record->phases_ns[phase];
-		bool zero_counts = phase == PHASE_RUNQUEUE &&
-				   record->id.verdict.signs & SIGN_RUNQUEUE_KNOWN;
-
 		key->phase = phase;
-		if (phase != PHASE_HANDSHAKE && (ns || zero_counts))
-			add_to_tally(key, ns);
+		if (phase != PHASE_HANDSHAKE && phases->ns[phase] >= 0)
+			add_to_tally(key, phases->ns[phase]);
 	}
 }
 
-/* What a stranger or a looping server can cause without limit. */
+/* These are the events that a stranger, or a server in a loop, can cause without limit. */
 INLINE bool may_fold(const struct record *record)
 {
-	const struct verdict *verdict = &record->id.verdict;
+	const struct outcome *outcome = &record->id.outcome;
 
-	return verdict->kind == KIND_REJECT ||
-	       (verdict->kind == KIND_ACCEPT && verdict->signs & SIGN_FAILED) ||
-	       (verdict->kind == KIND_MESSAGE && !record->conn);
+	return outcome->kind == KIND_REJECT ||
+	       (outcome->kind == KIND_ACCEPT && outcome->evidence & EVIDENCE(FAILED)) ||
+	       (outcome->kind == KIND_MESSAGE && !record->conn);
 }
 
 /* Whether the record was past its budget, and so is now part of a count. */
 INLINE bool folded(struct record *record, struct tally_key *key)
 {
-	struct place *place = &record->id.place;
+	struct tuple *tuple = &record->id.tuple;
 
-	ZERO(key->id.place);
-	key->id.place.netns = place->netns;
-	key->id.port = 0;
+	ZERO(key->id.tuple);
+	key->id.tuple.netns = tuple->netns;
+	key->id.outcome.port = 0;
 
 	struct fold *fold = map_find_or_make(folds, key);
 
@@ -131,20 +123,30 @@ INLINE bool folded(struct record *record, struct tally_key *key)
 		COUNT(lost);
 		return true;
 	}
-	if (fetch_and_add(&fold->seen, 1) < FOLD_BUDGET)
+	if (fold->sent < FOLD_BUDGET) {
+		add_atomically(&fold->sent, 1);
 		return false;
-	if (!fetch_and_add(&fold->folded, 1))
-		fold->first = *record;
+	}
+	if (!fold->folded)
+		map_store(fold_samples, key, record, BPF_NOEXIST);
 
-	struct place *first = &fold->first.id.place;
+	struct record *sample = map_find(fold_samples, key);
 
-	if (!same_address(&first->laddr, &place->laddr))
+	if (!sample) {
+		COUNT(lost);
+		return true;
+	}
+
+	struct tuple *first = &sample->id.tuple;
+
+	add_atomically(&fold->folded, 1);
+	if (!same_address(&first->laddr, &tuple->laddr))
 		fold->laddr_differs = true;
-	if (!same_address(&first->raddr, &place->raddr))
+	if (!same_address(&first->raddr, &tuple->raddr))
 		fold->raddr_differs = true;
-	if (first->lport != place->lport)
+	if (first->lport != tuple->lport)
 		fold->lport_differs = true;
-	if (first->rport != place->rport)
+	if (first->rport != tuple->rport)
 		fold->rport_differs = true;
 	return true;
 }
@@ -153,42 +155,67 @@ INLINE bool record_wanted(const struct record *record)
 {
 	const struct identity *id = &record->id;
 
-	if (!kind_wanted(id->verdict.kind))
+	if (!kind_wanted(id->outcome.kind))
 		return false;
-	if (SETTINGS.only_failed && !(id->verdict.signs & SIGN_FAILED))
+	if (SETTINGS.only_failed && !(id->outcome.evidence & EVIDENCE(FAILED)))
 		return false;
-	if (SETTINGS.only_problems && !(id->verdict.signs & (SIGN_FAILED | SIGN_RETRIED)))
+	if (SETTINGS.only_problems && !(id->outcome.evidence & (EVIDENCE(FAILED) | EVIDENCE(RETRIED))))
 		return false;
 	if (SETTINGS.slow_ns &&
-	    (id->verdict.kind != KIND_CONNECT || record->elapsed_ns < SETTINGS.slow_ns))
+	    (id->outcome.kind != KIND_CONNECT || record->elapsed_ns < SETTINGS.slow_ns))
 		return false;
-	return owner_wanted(&id->owner, id->place.netns) && place_wanted(&id->place);
+	return owner_wanted(&id->owner, id->tuple.netns) && tuple_wanted(&id->tuple);
 }
 
-SUBPROGRAM int emit(struct record *record)
+INLINE void send_on(struct scratch *scratch)
 {
 	struct session *state = map_single(session);
-
-	if (!record || !state || !state->enabled || !record_wanted(record))
-		return 0;
-
+	struct record *record = &scratch->record;
 	struct identity *id = &record->id;
+	struct tally_key *key = &scratch->key;
 
-	id->port = id->verdict.role == ROLE_CLIENT ? id->place.rport :
-		   id->verdict.role == ROLE_SERVER ? id->place.lport : 0;
-	if (SETTINGS.counting || may_fold(record)) {
-		struct tally_key key = { .id = *id, .epoch = state->epoch };
+	if (!state || !state->enabled || !record_wanted(record))
+		return;
 
-		if (SETTINGS.counting) {
-			count_record(record, &key);
-			return 0;
-		}
-		if (folded(record, &key))
-			return 0;
+	id->outcome.port = id->outcome.role == ROLE_CLIENT ? id->tuple.rport :
+			   id->outcome.role == ROLE_SERVER ? id->tuple.lport : 0;
+	if (record->length >= ALL_SECTIONS_BYTES) {
+		COUNT(lost);
+		return;
 	}
-	if (SETTINGS.phases)
-		submit(MAP(tcp_ring), record, sizeof(*record));
-	else
-		submit(MAP(tcp_ring), record, __builtin_offsetof(struct record, phases_ns));
+	if (id->outcome.evidence & EVIDENCE(INCOMPLETE))
+		COUNT(lost_evidence);
+	if (SETTINGS.tcp.counting || may_fold(record)) {
+		*key = (struct tally_key){ .id = *id, .epoch = state->epoch };
+		if (SETTINGS.tcp.counting) {
+			count_record(record, key);
+			return;
+		}
+		if (folded(record, key))
+			return;
+	}
+
+	u64 length = *(volatile u64 *)&record->length & (ALL_SECTIONS_BYTES - 8);
+
+	submit(MAP(tcp_ring), record, HEAD_BYTES + length);
+}
+
+SUBPROGRAM int send_slot_on(u32 slot)
+{
+	struct scratch *scratch = map_find(scratches, &slot);
+
+	if (scratch)
+		send_on(scratch);
 	return 0;
+}
+
+/* Reports a record that WITH_RECORD gave. The record stays as it is, and can be reported again. */
+INLINE void emit(struct record *record)
+{
+	struct scratch *scratch = (struct scratch *)record;
+
+	if (HAS_SUBPROGRAMS)
+		send_slot_on(scratch->slot);
+	else
+		send_on(scratch);
 }

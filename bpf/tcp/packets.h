@@ -18,27 +18,28 @@ struct tcp_header {
 	u8 words, flags;
 };
 
-/* The place is as the packet's receiver sees it. */
+/* The tuple is as the packet's receiver sees it. */
 struct packet {
-	struct place place;
+	struct tuple tuple;
+	const u8 *tcp_header;
 	u32 seq;
 	u32 ack;
 	u8 flags;
 };
 
 /* Fills in the addresses. Gives the header's length if TCP follows it, -1 if something else does. */
-INLINE int read_ip_header(struct place *place, const u8 *ip)
+INLINE int read_ip_header(struct tuple *tuple, const u8 *ip)
 {
 	struct ipv4_header header;
 
 	READ_INTO(header, *ip);
 	if (header.version_and_words >> 4 == 6) {
-		READ_INTO(place->raddr, ip[8]);
-		READ_INTO(place->laddr, ip[24]);
+		READ_INTO(tuple->raddr, ip[8]);
+		READ_INTO(tuple->laddr, ip[24]);
 		return ((u8 *)&header)[6] == IPPROTO_TCP ? 40 : -1;
 	}
-	place->raddr = ipv4_address(header.source);
-	place->laddr = ipv4_address(header.destination);
+	tuple->raddr = ipv4_address(header.source);
+	tuple->laddr = ipv4_address(header.destination);
 	if (header.version_and_words >> 4 != 4 || header.protocol != IPPROTO_TCP ||
 	    header.fragment & __builtin_bswap16(0x1fff))
 		return -1;
@@ -48,14 +49,15 @@ INLINE int read_ip_header(struct place *place, const u8 *ip)
 /* `ip` points into `skb`. An ICMP error may quote only the ports and the sequence number. */
 INLINE bool read_headers(struct packet *packet, struct sk_buff *skb, const u8 *ip, int needed)
 {
-	int ip_length = read_ip_header(&packet->place, ip);
+	int ip_length = read_ip_header(&packet->tuple, ip);
 	struct tcp_header tcp;
 
 	if (ip_length < 0 || ip + ip_length + needed > READ(skb->head) + READ(skb->tail))
 		return false;
+	packet->tcp_header = ip + ip_length;
 	READ_INTO(tcp, ip[ip_length]);
-	packet->place.rport = __builtin_bswap16(tcp.source);
-	packet->place.lport = __builtin_bswap16(tcp.destination);
+	packet->tuple.rport = __builtin_bswap16(tcp.source);
+	packet->tuple.lport = __builtin_bswap16(tcp.destination);
 	packet->seq = __builtin_bswap32(tcp.seq);
 	packet->ack = __builtin_bswap32(tcp.ack);
 	packet->flags = tcp.flags;
@@ -102,7 +104,7 @@ INLINE enum segment segment_of(const struct packet *packet)
 	return SEGMENT_ACK;
 }
 
-INLINE void swap_ends(struct place *place)
+INLINE void swap_ends(struct tuple *tuple)
 {
-	*place = (struct place){ place->raddr, place->laddr, place->netns, place->rport, place->lport };
+	*tuple = (struct tuple){ tuple->raddr, tuple->laddr, tuple->netns, tuple->rport, tuple->lport };
 }

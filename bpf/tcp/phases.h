@@ -2,6 +2,28 @@
 #pragma once
 #include "sockets.h"
 
+enum phase {
+	PHASE_SOCKET,
+	PHASE_BIND,
+	PHASE_ROUTE,
+	PHASE_HANDSHAKE,
+	PHASE_WAKEUP,
+	PHASE_APP,
+	PHASE_SETUP, /* the sum of those above */
+	PHASE_RUNQUEUE,
+	PHASE_ACCEPT_QUEUE,
+	PHASE_NONE,
+};
+EXPORT(enum, phase);
+#define CONNECT_PHASES PHASE_ACCEPT_QUEUE
+
+/* By enum phase. One that did not happen, or is not known, is negative. */
+struct phases {
+	s64 ns[CONNECT_PHASES];
+};
+DEFINE_SECTION(phases, 4);
+
+/* What is known so far of a socket that has yet to connect. */
 struct setup {
 	u64 born_ns;
 	u64 socket_ns;
@@ -17,7 +39,7 @@ DEFINE_MAP(setups, HASH, 1 << 16, struct sock *, struct setup);
 
 INLINE struct setup *find_setup(struct sock *sk)
 {
-	return SETTINGS.phases ? map_find(setups, &sk) : NULL;
+	return SETTINGS.tcp.phases ? map_find(setups, &sk) : NULL;
 }
 
 INLINE void begin_setup(struct sock *sk, u64 entered_ns)
@@ -37,34 +59,32 @@ INLINE void begin_setup(struct sock *sk, u64 entered_ns)
 
 INLINE void forget_setup(struct sock *sk)
 {
-	if (SETTINGS.phases)
+	if (SETTINGS.tcp.phases)
 		map_delete(setups, &sk);
 }
 
-/* Fills in a connect's phases. `woken_ns` is when its blocked caller ran again, or 0. */
+/* Adds the phases to a connect's record. `woken_ns` is when its blocked caller ran again, or 0. */
 INLINE void finish_setup(struct record *record, struct sock *sk, u64 woken_ns)
 {
 	struct setup *setup = find_setup(sk);
-	u64 *phases = record->phases_ns;
 
 	if (!setup)
 		return;
 
+	s64 *ns = ADD_SECTION(record, phases)->ns;
 	u64 syn_ns = record->time_ns - record->elapsed_ns;
-
-	phases[PHASE_SOCKET] = setup->socket_ns;
-	phases[PHASE_BIND] = setup->bind_ns;
-	phases[PHASE_ROUTE] = setup->connect_entered_ns ? syn_ns - setup->connect_entered_ns : 0;
-	phases[PHASE_HANDSHAKE] = record->elapsed_ns;
-	phases[PHASE_WAKEUP] = woken_ns ? woken_ns - record->time_ns : 0;
-	phases[PHASE_SETUP] = (woken_ns ?: record->time_ns) - setup->born_ns;
-	phases[PHASE_APP] = syn_ns - setup->born_ns - phases[PHASE_SOCKET] - phases[PHASE_BIND] -
-			    phases[PHASE_ROUTE];
-
+	u64 route_ns = setup->connect_entered_ns ? syn_ns - setup->connect_entered_ns : 0;
 	/* The thread may have exited, and its memory become another's. */
-	if (setup->run_delay_ns >= 0 && (u32)READ(setup->thread->pid) == setup->tid) {
-		phases[PHASE_RUNQUEUE] = run_delay_ns(setup->thread) - setup->run_delay_ns;
-		record->id.verdict.signs |= SIGN_RUNQUEUE_KNOWN;
-	}
+	bool thread_lives = (u32)READ(setup->thread->pid) == setup->tid;
+
+	ns[PHASE_SOCKET] = setup->socket_ns ?: -1;
+	ns[PHASE_BIND] = setup->bind_ns ?: -1;
+	ns[PHASE_ROUTE] = route_ns ?: -1;
+	ns[PHASE_HANDSHAKE] = record->elapsed_ns ?: -1;
+	ns[PHASE_WAKEUP] = woken_ns ? woken_ns - record->time_ns : -1;
+	ns[PHASE_APP] = syn_ns - setup->born_ns - setup->socket_ns - setup->bind_ns - route_ns ?: -1;
+	ns[PHASE_SETUP] = (woken_ns ?: record->time_ns) - setup->born_ns;
+	ns[PHASE_RUNQUEUE] = setup->run_delay_ns >= 0 && thread_lives ?
+				     run_delay_ns(setup->thread) - setup->run_delay_ns : -1;
 	forget_setup(sk);
 }

@@ -1,118 +1,129 @@
-/* The record: one event, as evidence. Python derives these layouts from the object's BTF. */
+/* The record of one event: a head that every event has, and then the sections that this one needs.
+ * Python reads these layouts and constants from the object's BTF. */
 #pragma once
 #include "../owners.h"
+#include "kernel.h"
 
-enum role { ROLE_UNKNOWN, ROLE_CLIENT, ROLE_SERVER };
+/* Evidence is one bit for something that the kernel saw. Python names the cause from it. Each is
+ * declared beside the code that finds it, with a number up to 63. */
+#define DEFINE_EVIDENCE(name, number) DEFINE_CONSTANT(evidence, name, number)
+#define EVIDENCE(name) (1ull << evidence_##name)
+
+DEFINE_EVIDENCE(FAILED, 0);
+DEFINE_EVIDENCE(RETRIED, 1);
+DEFINE_EVIDENCE(RESET_RECEIVED, 7);
+DEFINE_EVIDENCE(INCOMPLETE, 16); /* a drop that would explain this may have gone unrecorded */
+
+enum role { ROLE_NONE, ROLE_CLIENT, ROLE_SERVER };
 enum segment { SEGMENT_NONE, SEGMENT_SYN, SEGMENT_SYN_ACK, SEGMENT_RST, SEGMENT_ACK };
-
-/* What the kernel saw. Python names the cause. */
-enum sign {
-	SIGN_FAILED = 1 << 0,
-	SIGN_RETRIED = 1 << 1,
-	SIGN_ORPHANED = 1 << 2, /* no application was there to get the errno */
-	SIGN_AT_ONCE = 1 << 3,  /* the call failed before any packet left */
-	SIGN_IN_BIND = 1 << 4,
-	SIGN_PORT_SOUGHT = 1 << 5, /* it got as far as claiming a port */
-	SIGN_NO_PORT = 1 << 6,
-	SIGN_RESET_RECEIVED = 1 << 7,
-	SIGN_ICMP = 1 << 8,
-	SIGN_DROP_INBOUND = 1 << 9, /* the packet was dropped after arriving, not on its way out */
-	SIGN_DROP_OF_REPLY = 1 << 10,
-	SIGN_ACCEPT_QUEUE_FULL = 1 << 11,
-	SIGN_SYN_QUEUE_FULL = 1 << 12,
-	SIGN_CONNTRACK_FULL = 1 << 13,
-	SIGN_IPV6 = 1 << 14,
-	SIGN_CLOSED_LOCALLY = 1 << 15,
-	SIGN_CLOSED_REMOTELY = 1 << 16,
-	SIGN_LISTENER = 1 << 17,
-	SIGN_NOT_ACCEPTED = 1 << 18,
-	SIGN_UNREAD = 1 << 19,
-	SIGN_LINGER = 1 << 20,
-	SIGN_UNACKED = 1 << 21,
-	SIGN_KEEPALIVE = 1 << 22,
-	SIGN_LATE_DATA = 1 << 23, /* data arrived after this end closed */
-	SIGN_SENT = 1 << 24,
-	SIGN_RUNQUEUE_KNOWN = 1 << 25,
-};
-
-enum phase {
-	PHASE_SOCKET,
-	PHASE_BIND,
-	PHASE_ROUTE,
-	PHASE_HANDSHAKE,
-	PHASE_WAKEUP,
-	PHASE_APP,
-	PHASE_SETUP,
-	PHASE_RUNQUEUE,
-	PHASE_ACCEPT_QUEUE,
-	PHASE_NONE,
-};
-#define CONNECT_PHASES PHASE_ACCEPT_QUEUE
-
 EXPORT(enum, role);
 EXPORT(enum, segment);
-EXPORT(enum, sign);
-EXPORT(enum, phase);
 
-/* All that decides the cause. It has few distinct values, so tables can count by it. */
-struct verdict {
+/* What happened: all that decides the cause. It has few distinct values, so tables count by it. */
+struct outcome {
+	u64 evidence;
+	u32 drop_reason;
+	u16 error;
+	u16 port; /* the server's, whichever end this is */
 	u8 kind;
 	u8 role;
 	u8 segment;
-	u8 states; /* the old one in the upper half */
-	u32 signs;
-	u32 drop_reason;
-	u16 error;
+	u8 old_state;
+	u8 new_state;
 };
 
+/* What happened, to whom, and where. */
 struct identity {
-	struct owner owner; /* Python looks these three up at once */
-	struct verdict verdict;
-	u16 port; /* the service's */
-	struct place place;
+	struct owner owner; /* Python looks this and the outcome up at once */
+	struct outcome outcome;
+	struct tuple tuple;
 };
 
-/* What befell a handshake, and where. The address is the packet's there, so after any DNAT. */
-struct attempt {
-	struct address address;
-	struct address icmp_sender;
-	u32 netns;
-	u16 port;
-	u8 icmp_type;
-	u8 icmp_code;
-	u32 queue_depth;
-	u32 queue_limit;
-	u32 somaxconn;
-	u32 retries;
+/* A section is this, and then a struct that is padded to 8 bytes. */
+struct section_head {
+	u32 type;
+	u32 length; /* of the whole section */
 };
+EXPORT(struct, section_head);
 
-/* Why a call could not have its port. */
-struct conflict {
-	struct owner holder;
-	struct address address;
-	u16 lowest_port;
-	u16 highest_port;
-};
-
-struct totals {
-	u64 bytes_sent;
-	u64 bytes_received;
-	u32 unacked_bytes;
-	u32 unread_bytes;
-	u32 retransmits;
-	u32 rtt_us;
-	u32 idle_jiffies;
-};
+#define ALL_SECTIONS_BYTES 512 /* a power of two */
+#define LARGEST_SECTION_BYTES 256
 
 struct record {
 	u64 time_ns;
 	u64 conn;
 	u64 elapsed_ns; /* the handshake, queue, life or state, by kind; 0 if not known */
 	struct identity id;
-	union {
-		struct attempt attempt;
-		struct conflict conflict; /* with SIGN_AT_ONCE */
-		struct totals totals;
-	} facts;
-	u64 phases_ns[CONNECT_PHASES]; /* sent only with SETTINGS.phases; 0 for one that was skipped */
+	u8 sections[ALL_SECTIONS_BYTES];
+	u64 length; /* of the sections in use; no more of the record than those is sent */
 };
+#define HEAD_BYTES OFFSET(struct record, sections)
+
+/* Makes a struct a section, with a number that no other has. Python copies each member to the
+ * event's field of the same name, if there is one; a negative number is a value that is not known. */
+#define DEFINE_SECTION(name, number)                                                       \
+	_Static_assert(SECTION_BYTES(name) <= LARGEST_SECTION_BYTES, "too large a section"); \
+	DEFINE_CONSTANT(section, name, number);                                            \
+	EXPORT(struct, name)
+#define SECTION_BYTES(name) (sizeof(struct section_head) + (sizeof(struct name) + 7) / 8 * 8)
+
+/* Appends a section of zeroes, and gives its struct. */
+#define ADD_SECTION(record, name)                                                   \
+	({                                                                          \
+		struct section_head *head_ = section_at(record, (record)->length);  \
+		__builtin_memset(head_, 0, SECTION_BYTES(name));                    \
+		*head_ = (struct section_head){ section_##name, SECTION_BYTES(name) }; \
+		(record)->length += SECTION_BYTES(name);                            \
+		(struct name *)(head_ + 1);                                         \
+	})
+#define FIND_SECTION(record, name) ((struct name *)section_of_type(record, section_##name))
+
+/* The mask shows the verifier a bound. A record that outgrows it is counted as lost. */
+INLINE struct section_head *section_at(struct record *record, u64 offset)
+{
+	return (struct section_head *)&record->sections[offset & (ALL_SECTIONS_BYTES - 8)];
+}
+
+INLINE void *section_of_type(struct record *record, u32 type)
+{
+	u64 offset = 0;
+
+#pragma nounroll
+	for (int tries = 0; tries < 12 && offset < record->length; tries++) {
+		struct section_head *head = section_at(record, offset);
+
+		if (head->type == type)
+			return head + 1;
+		offset += head->length;
+	}
+	return NULL;
+}
+
+INLINE void clear_record(struct record *record, u64 now)
+{
+	__builtin_memset(record, 0, HEAD_BYTES);
+	record->length = 0;
+	record->time_ns = now;
+}
+
+INLINE void copy_record(struct record *to, const struct record *from)
+{
+	u64 length = from->length;
+
+	bpf_probe_read_kernel(to, HEAD_BYTES + (length & (ALL_SECTIONS_BYTES - 8)), from);
+	to->length = length;
+}
+
+/* How often the SYN or SYN-ACK was sent again. */
+struct resends {
+	u32 retries;
+};
+DEFINE_SECTION(resends, 1);
+
+INLINE void add_retries(struct record *record, u32 retries)
+{
+	if (!retries)
+		return;
+	record->id.outcome.evidence |= EVIDENCE(RETRIED);
+	ADD_SECTION(record, resends)->retries = retries;
+}

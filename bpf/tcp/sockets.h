@@ -1,6 +1,5 @@
 /* Reading a socket. */
 #pragma once
-#include "kernel.h"
 #include "records.h"
 
 INLINE struct net *net_of(struct sock *sk)
@@ -50,26 +49,26 @@ INLINE u16 remote_port(struct sock *sk)
 }
 
 /* Also for a request or a TIME_WAIT socket. */
-INLINE void read_common_place(struct place *place, struct sock *sk)
+INLINE void read_common_tuple(struct tuple *tuple, struct sock *sk)
 {
 	if (READ(sk->__sk_common.skc_family) == AF_INET6 &&
 	    FIELD_EXISTS(sk->__sk_common.skc_v6_daddr)) {
-		READ_INTO(place->laddr, sk->__sk_common.skc_v6_rcv_saddr);
-		READ_INTO(place->raddr, sk->__sk_common.skc_v6_daddr);
+		READ_INTO(tuple->laddr, sk->__sk_common.skc_v6_rcv_saddr);
+		READ_INTO(tuple->raddr, sk->__sk_common.skc_v6_daddr);
 	} else {
-		place->laddr = ipv4_address(READ(sk->__sk_common.skc_rcv_saddr));
-		place->raddr = ipv4_address(READ(sk->__sk_common.skc_daddr));
+		tuple->laddr = ipv4_address(READ(sk->__sk_common.skc_rcv_saddr));
+		tuple->raddr = ipv4_address(READ(sk->__sk_common.skc_daddr));
 	}
-	place->netns = netns_of(sk);
-	place->rport = remote_port(sk);
-	if (!place->rport)
-		place->raddr = unknown_address();
+	tuple->netns = netns_of(sk);
+	tuple->rport = remote_port(sk);
+	if (!tuple->rport)
+		tuple->raddr = unknown_address();
 }
 
-INLINE void read_place(struct place *place, struct sock *sk)
+INLINE void read_tuple(struct tuple *tuple, struct sock *sk)
 {
-	read_common_place(place, sk);
-	place->lport = local_port(sk);
+	read_common_tuple(tuple, sk);
+	tuple->lport = local_port(sk);
 }
 
 /* 0 for a socket that no one has accepted, or that its owner has closed. */

@@ -2,16 +2,29 @@
 #pragma once
 #include "endings.h"
 
+/* The ports from which the kernel chooses: net.ipv4.ip_local_port_range. */
+struct port_range {
+	u16 lowest;
+	u16 highest;
+};
+DEFINE_SECTION(port_range, 7);
+
+struct listen_call {
+	u32 backlog;
+};
+DEFINE_SECTION(listen_call, 2);
+
 /* The change that was last handled on this CPU: the socket's address plus its new state. */
 DEFINE_MAP(last_change, PERCPU_ARRAY, 1, u32, u64);
 
-/* SYN_SENT and LISTEN are set in the caller's own context: the only changes where `current` tells. */
+/* Only SYN_SENT and LISTEN are set while the socket's owner is the running task. The other changes
+ * happen under whichever task a packet or timer interrupts. */
 INLINE void own_by_caller(struct conn *conn, struct sock *sk)
 {
 	struct sock *first = joined_subflow(sk);
 
 	if (!first) {
-		task_owner(&conn->owner, running_task());
+		running_owner(&conn->owner);
 		return;
 	}
 
@@ -29,6 +42,7 @@ INLINE void begin_connect(struct sock *sk, u64 now)
 	if (!conn)
 		return;
 	conn->state = TCP_SYN_SENT;
+	begin_attempt(&conn->attempt, sk);
 	own_by_caller(conn, sk);
 }
 
@@ -40,29 +54,29 @@ INLINE void begin_listen(struct record *record, struct sock *sk, u64 now)
 	if (!conn)
 		return;
 	conn->state = TCP_LISTEN;
-	task_owner(&conn->owner, running_task());
-	read_place(&conn->place, sk);
-	conn->place.lport = READ(sk->__sk_common.skc_num); /* inet_sport may be an earlier life's */
-	conn->placed = true;
+	running_owner(&conn->owner);
+	read_tuple(&conn->tuple, sk);
+	conn->tuple.lport = READ(sk->__sk_common.skc_num); /* inet_sport may be an earlier life's */
+	conn->has_tuple = true;
 	conn->opened_ns = now;
 	conn->inode = inode_of(sk);
 
 	start_record(record, conn, KIND_LISTEN, now);
-	record->facts.attempt.queue_limit = READ(sk->sk_max_ack_backlog);
-	if (conn->place.lport)
+	ADD_SECTION(record, listen_call)->backlog = READ(sk->sk_max_ack_backlog);
+	if (conn->tuple.lport)
 		register_listener(sk, conn->inode, record);
 	if (!hold(record, conn, sk))
 		COUNT(untracked);
 	note_listener_change();
 }
 
-INLINE void begin_child(struct sock *sk, u64 now)
+INLINE void begin_child(struct record *record, struct sock *sk, u64 now)
 {
 	struct sock *listener = listener_of_clone(sk);
 	struct conn *parent = listener ? find_listener_conn(listener) : NULL;
 
 	if (parent)
-		release(parent, listener, 0, 0);
+		release(record, parent, listener, 0, 0);
 	if (!in_wanted_netns(listener ?: sk))
 		return;
 
@@ -73,7 +87,7 @@ INLINE void begin_child(struct sock *sk, u64 now)
 	conn->state = TCP_SYN_RECV;
 	if (parent) {
 		if (!parent->owner.flags)
-			find_older_owner(parent); /* adopted before Python had read /proc */
+			find_preexisting_owner(parent); /* adopted before Python had read /proc */
 		conn->owner = parent->owner;
 	}
 }
@@ -88,47 +102,51 @@ INLINE void end_listen(struct record *record, struct conn *conn, struct sock *sk
 	emit_state(record, conn, TCP_LISTEN, TCP_CLOSE, now, since(conn->changed_ns, now));
 	start_record(record, conn, KIND_CLOSE, now);
 	record->elapsed_ns = since(conn->opened_ns, now);
-	record->id.verdict.signs = SIGN_LISTENER | SIGN_CLOSED_LOCALLY;
+	record->id.outcome.evidence = EVIDENCE(CLOSED_LOCALLY);
 	emit(record);
+}
+
+INLINE void add_port_range(struct record *record, struct sock *sk)
+{
+	u32 range = local_port_range(net_of(sk));
+
+	*ADD_SECTION(record, port_range) = (struct port_range){ range, range >> 16 };
 }
 
 /* The kernel gave up before sending a SYN, and has not chosen the errno yet. */
 INLINE void note_unsent_connect(struct record *record, struct sock *sk)
 {
-	u32 range = local_port_range(net_of(sk));
-
 	record->elapsed_ns = 0;
-	record->id.verdict.signs |= SIGN_AT_ONCE | SIGN_PORT_SOUGHT;
-	if (!record->id.place.lport)
-		record->id.verdict.signs |= SIGN_NO_PORT;
-	record->facts.conflict.lowest_port = range;
-	record->facts.conflict.highest_port = range >> 16;
+	record->id.outcome.evidence |= EVIDENCE(AT_ONCE) | EVIDENCE(PORT_SOUGHT);
+	if (!record->id.tuple.lport)
+		record->id.outcome.evidence |= EVIDENCE(NO_PORT);
+	add_port_range(record, sk);
 }
 
 INLINE void report_connect(struct record *record, struct conn *conn, struct sock *sk, bool failed,
 			   u64 now)
 {
-	struct verdict *verdict = &record->id.verdict;
+	struct outcome *outcome = &record->id.outcome;
 	u32 retries = READ(TCP_SOCK(sk)->total_retrans);
 	struct setup *setup = find_setup(sk);
 	bool wait_for_return = setup && setup->caller_waits;
 
-	if (!kind_wanted(KIND_CONNECT) && !failed && !retries)
-		return; /* it has no evidence to free */
+	if (!kind_wanted(KIND_CONNECT))
+		return;
 	start_record(record, conn, KIND_CONNECT, now);
 	record->elapsed_ns = since(conn->began_ns, now);
-	if (retries)
-		verdict->signs |= SIGN_RETRIED;
+	add_retries(record, retries);
 	if (failed) {
-		verdict->signs |= SIGN_FAILED | (conn->reset_received ? SIGN_RESET_RECEIVED : 0);
-		verdict->error = READ(sk->sk_err);
+		outcome->evidence |= EVIDENCE(FAILED);
+		if (conn->reset_received)
+			outcome->evidence |= EVIDENCE(RESET_RECEIVED);
+		outcome->error = READ(sk->sk_err);
 	}
-	if (failed && !verdict->error && !READ(TCP_SOCK(sk)->segs_out) && !READ(sk->sk_shutdown)) {
+	if (failed && !outcome->error && !READ(TCP_SOCK(sk)->segs_out) && !READ(sk->sk_shutdown)) {
 		note_unsent_connect(record, sk);
-		wait_for_return = SETTINGS.call_hooks;
+		wait_for_return = SETTINGS.tcp.call_hooks;
 	} else if (failed || retries) {
-		take_handshake_evidence(record, sk);
-		record->facts.attempt.retries = retries;
+		add_handshake_evidence(record, &conn->attempt, sk, retries);
 	}
 
 	if (wait_for_return && hold(record, conn, sk))
@@ -137,9 +155,18 @@ INLINE void report_connect(struct record *record, struct conn *conn, struct sock
 	emit(record);
 }
 
+/* Whether the caller is the one to report the accept. Two that ask at the same instant may both
+ * be refused, which is counted. */
 INLINE bool claim_accept(struct conn *conn)
 {
-	return !fetch_and_add(&conn->accepts, 1);
+	if (conn->accepts)
+		return false;
+
+	u64 turn = add_one(&conn->accepts);
+
+	if (!turn)
+		COUNT(gaps);
+	return turn == 1;
 }
 
 /* Without call hooks the end of the handshake stands for the accept. With them, one that they
@@ -148,7 +175,7 @@ INLINE bool accept_implied(struct conn *conn, struct sock *sk, int new, bool ope
 {
 	if (conn->role != ROLE_SERVER)
 		return false;
-	if (!SETTINGS.call_hooks)
+	if (!SETTINGS.tcp.call_hooks)
 		return opening && new != TCP_CLOSE;
 	if (conn->accepts || !conn->began_ns)
 		return false;
@@ -158,33 +185,38 @@ INLINE bool accept_implied(struct conn *conn, struct sock *sk, int new, bool ope
 	return new == TCP_CLOSE && conn->had_owner;
 }
 
-INLINE void advance(struct record *record, struct conn *conn, struct sock *sk, int old, int new,
-		    u64 now)
+INLINE void advance(struct record *record, struct conn *conn, struct sock *sk, int old, int new)
 {
 	/* Two ends that connect to each other at once both pass through SYN_RECV. */
 	bool opening = !conn->opened && new != TCP_SYN_RECV;
+	bool timed = opening || new == TCP_CLOSE || kind_wanted(KIND_STATE);
+	u64 now = timed ? bpf_ktime_get_ns() : 0;
 
 	if (!conn->began_ns && !conn->owner.flags && conn->inode)
-		find_older_owner(conn); /* adopted before Python had read /proc */
-	place_conn(record, conn, sk);
+		find_preexisting_owner(conn); /* adopted before Python had read /proc */
+	complete_tuple(record, conn, sk);
 	emit_state(record, conn, old, new, now, since(conn->changed_ns, now));
 	conn->changed_ns = now;
 	note_closer(conn, sk, old, new);
 
-	if (opening && conn->role == ROLE_CLIENT)
+	if (opening && conn->role == ROLE_CLIENT) {
 		report_connect(record, conn, sk, new == TCP_CLOSE, now);
+		end_attempt(&conn->attempt);
+	}
 	if (opening && new != TCP_CLOSE) {
 		conn->opened = true;
 		conn->opened_ns = now;
 	}
-	if (conn->opened && kind_wanted(KIND_ACCEPT) && accept_implied(conn, sk, new, opening) && claim_accept(conn)) {
+	if (conn->opened && kind_wanted(KIND_ACCEPT) && accept_implied(conn, sk, new, opening) &&
+	    claim_accept(conn)) {
 		start_record(record, conn, KIND_ACCEPT, conn->opened_ns);
 		emit(record);
 	}
 	if (conn->opened && new == TCP_CLOSE && kind_wanted(KIND_CLOSE))
 		report_close(record, conn, sk, old, now);
 
-	if (opening && new != TCP_CLOSE && !conn->holding && !place_wanted(&conn->place))
+	/* Only now are the ports known, by which the filters may hide it. */
+	if (opening && new != TCP_CLOSE && !conn->holding && !tuple_wanted(&conn->tuple))
 		map_delete(conns, &sk);
 }
 
@@ -199,40 +231,45 @@ INLINE void follow_state(struct conn *conn, int old, int new)
 	conn->state = new;
 }
 
-INLINE void on_state_change(struct sock *sk, int old, int new)
+INLINE void on_state_change(struct record *record, struct sock *sk, int old, int new)
 {
-	/* MPTCP's own socket changes state too; its subflows are the connections. */
-	if (old == new || READ(sk->sk_protocol) != IPPROTO_TCP)
+	if (old == new)
 		return;
 
 	bool cloned = old == TCP_LISTEN && new == TCP_SYN_RECV;
+	bool born = cloned || new == TCP_SYN_SENT || new == TCP_LISTEN;
 	struct conn *conn = find_own_conn(sk, cloned ? TCP_CLOSE : old);
-	struct record record;
+
+	/* MPTCP's own socket changes state too; its subflows are the connections. An entry that
+	 * knows the old state is a TCP socket's, which saves asking. */
+	if ((born || !conn || conn->state != old) && READ(sk->sk_protocol) != IPPROTO_TCP)
+		return;
+
 	bool listen_failed = old == TCP_LISTEN && !cloned &&
 			     !has_flag(sk, KERNEL_ENUM(sock_flags, SOCK_RCU_FREE));
 
 	/* A failed listen waits for its errno, if a hook will see one. A connect waits for its caller
 	 * to wake, even if the peer's FIN comes first. */
-	if (conn && !(listen_failed && SETTINGS.call_hooks) && new != TCP_CLOSE_WAIT)
-		release(conn, sk, 0, 0);
+	if (conn && !(listen_failed && SETTINGS.tcp.call_hooks) && new != TCP_CLOSE_WAIT)
+		release(record, conn, sk, 0, 0);
 
 	/* Even a hidden socket must not inherit what an earlier life of this address left. */
-	if (conn && (cloned || new == TCP_SYN_SENT || new == TCP_LISTEN))
+	if (conn && born)
 		forget_conn(conn, sk);
 
-	/* Reading the clock is dear, so a hidden connection never comes to it. */
+	/* The clock is slow to read, so it is read only where the time is needed. */
 	if (cloned) {
-		begin_child(sk, bpf_ktime_get_ns());
+		begin_child(record, sk, bpf_ktime_get_ns());
 	} else if (new == TCP_SYN_SENT) {
 		begin_connect(sk, bpf_ktime_get_ns());
 	} else if (new == TCP_LISTEN) {
-		begin_listen(&record, sk, bpf_ktime_get_ns());
+		begin_listen(record, sk, bpf_ktime_get_ns());
 	} else if (conn || (conn = adopt(sk, old))) {
 		follow_state(conn, old, new);
 		if (old == TCP_LISTEN)
-			end_listen(&record, conn, sk, bpf_ktime_get_ns());
+			end_listen(record, conn, sk, bpf_ktime_get_ns());
 		else
-			advance(&record, conn, sk, old, new, bpf_ktime_get_ns());
+			advance(record, conn, sk, old, new);
 	}
 }
 
@@ -245,25 +282,25 @@ INLINE u64 swap_last_change(u64 change)
 	return earlier;
 }
 
-INLINE void note_state_change(struct sock *sk, int new)
-{
-	swap_last_change((u64)sk + new);
-}
-
 /* The kernel skips a program that is already running on this CPU, under a softirq or in a task
- * that was preempted. On a busy host that is common, so a second copy follows on the same
- * tracepoint, and takes the changes that the first one missed. */
-INLINE void on_skipped_state_change(struct sock *sk, int old, int new)
+ * that was preempted. On a busy host that is common, so a stand-in follows on the same tracepoint,
+ * and takes the changes that the first program missed. */
+INLINE bool change_was_skipped(struct sock *sk, int new)
 {
 	if (swap_last_change(0) == (u64)sk + new)
-		return;
+		return false;
 
 	/* Another task may have run between the two programs, so only the socket's entry can tell.
 	 * To handle a socket that has none a second time does no harm: the filters hide it. */
 	struct conn *conn = find_conn(sk);
 
 	if (conn && conn->state == new)
-		return;
+		return false;
 	COUNT(rescued);
-	on_state_change(sk, old, new);
+	return true;
 }
+
+ON_TRACEPOINT(inet_sock_set_state, WITH_RECORD(on_state_change(record, PTR(0), ARG(1), ARG(2)));
+	      swap_last_change(ARG(0) + (int)ARG(2)))
+ON_TRACEPOINT(skipped_inet_sock_set_state, if (change_was_skipped(PTR(0), ARG(2)))
+	      WITH_RECORD(on_state_change(record, PTR(0), ARG(1), ARG(2))))

@@ -1,23 +1,21 @@
-"""The command line: wiring only."""
+"""The command line: wiring only. A command imports its view as it runs, to keep the start quick."""
 
 import click
 
-from cmtrace.cli import helping, showing, watching
-from cmtrace.cli.commands import SETTINGS, Group
+from cmtrace.cli.demo import demo
+from cmtrace.cli.doctor import doctor
+from cmtrace.cli.explain import explain
+from cmtrace.cli.latency import latency
+from cmtrace.cli.parsing import SETTINGS, Group
+from cmtrace.cli.record import record
+from cmtrace.cli.serve import serve
+from cmtrace.cli.summary import summary
+from cmtrace.cli.timeline import timeline
+from cmtrace.cli.top import top
+from cmtrace.cli.trace import trace
 from cmtrace.version import VERSION
 
-_COMMANDS = [
-    showing.trace,
-    showing.summary,
-    showing.latency,
-    watching.top,
-    showing.timeline,
-    watching.record,
-    watching.serve,
-    helping.explain,
-    helping.doctor,
-    helping.demo,
-]
+_COMMANDS = [trace, summary, latency, top, timeline, record, serve, explain, doctor, demo]
 
 
 @click.group("cmtrace", cls=Group, commands=_COMMANDS, context_settings=SETTINGS)

@@ -7,16 +7,16 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from cmtrace import values
-from cmtrace.causes import CAUSES
 from cmtrace.errors import BadValue
-from cmtrace.events import KINDS, PROTOCOLS
-from cmtrace.options import ENGINES, HOOKS, Options, ring_size
+from cmtrace.model import values
+from cmtrace.model.filters import FILTERS, Filter
+from cmtrace.model.options import ENGINES, HOOKS, Options, ring_size
+from cmtrace.views.tables import GROUPABLE
 from cmtrace.views.times import TIME_FORMATS
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only since click 8.4
-    """One of the parsers of cmtrace.values."""
+    """One of the parsers of cmtrace.model.values."""
 
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:
         self.name, self._parse = name, parse
@@ -64,32 +64,26 @@ def choice(section: str, names: str, choices: Collection[str], help: str) -> Opt
     return Option(section, names, help, type=click.Choice([*choices]), default=next(iter(choices)))
 
 
-FILTERS = [
-    listed("Owner", "-p --pid", "PID", "These processes, with their threads and descendants."),
-    flag("Owner", "--no-children", "Leave out the descendants of --pid or the command."),
-    listed("Owner", "--comm", "NAME", "Processes of this name, or a kernel module."),
-    listed("Owner", "--uid", "USER", "Processes of this user."),
-    listed("Owner", "--cgroup", "PATH", "This cgroup and those below it."),
-    listed("Owner", "--container", "ID", "This container; the start of its id is enough."),
-    listed("Owner", "--netns", "NAME|PATH|INODE", "This network namespace."),
-    listed("Address", "-P --port", "PORT", "At either end, such as 80,https,9000-9010."),
-    listed("Address", "--lport", "PORT", "The local port."),
-    listed("Address", "--rport", "PORT", "The remote port."),
-    listed("Address", "--exclude-port", "PORT", "Not this port, at either end."),
-    listed("Address", "--addr", "CIDR", "An address or network, at either end."),
-    listed("Address", "--laddr", "CIDR", "The local address."),
-    listed("Address", "--raddr", "CIDR", "The remote address."),
-    flag("Address", "-4 ipv4", "IPv4 only."),
-    flag("Address", "-6 ipv6", "IPv6 only."),
-    listed("Address", "--proto", "tcp|rdma", "This protocol only.", PROTOCOLS),
-    listed("Address", "--device", "NAME", "An RDMA device, or its interface."),
-    listed("Outcome", "--events", "KIND", f"Of {', '.join(KINDS)}; or all.", (*KINDS, "all")),
-    flag("Outcome", "--failed", "Failures only."),
-    flag("Outcome", "--problems", "What failed, was retried or has a cause."),
-    listed("Outcome", "--cause", "CAUSE", "This cause; `cmtrace explain` lists them.", CAUSES),
-    listed("Outcome", "--exclude-cause", "CAUSE", "Not this cause.", CAUSES),
-    Option("Outcome", "--slow", "Handshakes of at least this, such as 500ms.", metavar="TIME"),
-]
+_SECTIONS = {"owner": "Owner", "address": "Address", "time": "Source"}
+
+
+def _option_of(row: Filter) -> Option:
+    section = _SECTIONS.get(row.group, "Outcome")
+    if not row.metavar:
+        return flag(section, row.options, row.help)
+    if row.stored_as:
+        return Option(section, row.options, row.help, metavar=row.metavar)
+    return listed(section, row.options, row.metavar, row.help, row.words)
+
+
+def grouping(default: str, sorts: str) -> list[Option]:
+    return [
+        listed("Table", "--by", "FIELD", f"Group by these event fields{default}", GROUPABLE),
+        Option("Table", "--sort", f"Order by {sorts}.", metavar="COLUMN"),
+        Option("Table", "--limit", "Show this many rows at most.", type=POSITIVE),
+    ]
+
+
 SOURCE = [
     Option(
         "Source",
@@ -98,8 +92,7 @@ SOURCE = [
         type=PATH,
         multiple=True,
     ),
-    Option("Source", "--since", "From '2026-03-01 14:02', or 10m ago.", metavar="WHEN"),
-    Option("Source", "--until", "Up to this time.", metavar="WHEN"),
+    *(_option_of(row) for row in FILTERS if row.group == "time"),
 ]
 WINDOW = [
     Option("Window", "--duration", "Stop after this long, such as 10s.", type=DURATION),
@@ -128,8 +121,10 @@ KERNEL = [
     flag("Kernel", "--phases", "Split each connect's set-up time into phases."),
     flag("Kernel", "--private-data", "Show RDMA private data, which may hold keys."),
 ]
-LIVE = [*FILTERS, *WINDOW, *KERNEL]
-LIVE_OR_RECORDED = [*FILTERS, *SOURCE, *WINDOW, *KERNEL]
+_FILTERS = [_option_of(row) for row in FILTERS if row.group != "time"]
+LIVE = [*_FILTERS, *WINDOW, *KERNEL]
+LIVE_OR_RECORDED = [*_FILTERS, *SOURCE, *WINDOW, *KERNEL]
+INTERVAL = Option("Table", "--interval", "Print a fresh table this often.", type=DURATION)
 TIME_FORMAT = choice("Output", "--time-format", TIME_FORMATS, "How text shows the time.")
 
 

@@ -1,4 +1,4 @@
-"""One end of a connection, and the table that joins its sightings from three layers."""
+"""One end of a connection, and the table that joins its hook records from three layers."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
 from cmtrace.events import NS_PER_S
+from cmtrace.rdma.decode import CmId, HookRecord, Id
 from cmtrace.rdma.mad import REQUESTS, Mad
-from cmtrace.rdma.sightings import CmId, Id, Sighting
 from cmtrace.rdma.stopwatch import Stopwatch
 
 K = TypeVar("K")
@@ -29,7 +29,7 @@ class Stage(Enum):
     DONE = auto()
 
 
-class Verdict(NamedTuple):
+class Failure(NamedTuple):
     """Why something failed."""
 
     cause: str | None
@@ -88,16 +88,16 @@ class End:
     repeats: int = 0
     retries: int = 0
     #: What a message, or the other end on this host, showed ahead of the outcome.
-    evidence: Verdict | None = None
+    evidence: Failure | None = None
 
     @property
     def port(self) -> int | None:
-        """The service's."""
+        """The server's port, whichever end this is."""
         return {"client": self.rport, "server": self.lport, None: None}[self.role]
 
-    def learn_from_id(self, seen: Sighting, facts: Id) -> None:
+    def learn_from_id(self, record: HookRecord, facts: Id) -> None:
         if not self.owner:
-            self.owner, self.unjudged = facts.owner, seen.site == "cm_id_destroy"
+            self.owner, self.unjudged = facts.owner, record.site == "cm_id_destroy"
         self.id, self.settled, self.netns = facts, True, facts.netns
         self.laddr, self.lport = facts.local[0] or self.laddr, facts.local[1] or self.lport
         self.raddr, self.rport = facts.remote[0] or self.raddr, facts.remote[1] or self.rport
@@ -146,26 +146,26 @@ class Ends:
             {*self._by_id.values(), *self._by_comm_id.values(), *self._by_requester.values()}
         )
 
-    def of_id(self, seen: Sighting, facts: Id) -> End | None:
+    def of_id(self, record: HookRecord, facts: Id) -> End | None:
         """A return makes no end: its id may have been destroyed meanwhile."""
         # Listeners share one ib_cm_id.
-        cm = seen.cm if seen.cm and seen.cm.state != "LISTEN" else None
+        cm = record.cm if record.cm and record.cm.state != "LISTEN" else None
         end = self._by_id.get(facts.key)
         if not end:
-            if seen.returned:
+            if record.returned:
                 return None
-            end = (cm and self._find(cm)) or End(seen.number)
+            end = (cm and self._find(cm)) or End(record.number)
             self._store(self._by_id, facts.key, end)
         if cm:
             self._name(end, cm.comm_id, cm.remote_comm_id)
         return end
 
-    def of_cm_id(self, seen: Sighting, cm: CmId) -> End:
-        end = self._find(cm) or self._make(seen)
+    def of_cm_id(self, record: HookRecord, cm: CmId) -> End:
+        end = self._find(cm) or self._make(record)
         self._name(end, cm.comm_id, cm.remote_comm_id)
         return end
 
-    def of_message(self, seen: Sighting, mad: Mad, sent: bool, fresh: bool) -> End:
+    def of_message(self, record: HookRecord, mad: Mad, sent: bool, fresh: bool) -> End:
         ids = (mad.sender_id, mad.receiver_id)
         local, remote = ids if sent else ids[::-1]
         end = self._by_requester.get(remote) if remote else None
@@ -174,14 +174,14 @@ class Ends:
         if mad.name in REQUESTS and fresh and not sent:
             # The kernel takes the repeat of a request that it turned away as a new one.
             if not end or end.stage is Stage.DONE:
-                earlier, end = end, self._make(seen)
+                earlier, end = end, self._make(record)
                 if earlier:
                     end.last_received, end.repeats = earlier.last_received, earlier.repeats
                 if remote:
                     self._store(self._by_requester, remote, end)
         elif end and mad.name == "REJ":
             local = 0  # the kernel's own rejects echo whatever the request had in that place
-        end = end or self._by_comm_id.get(local) or self._make(seen)
+        end = end or self._by_comm_id.get(local) or self._make(record)
         end.remote_comm_id = end.remote_comm_id or remote or None
         # Anyone can send us any id, so a received one names only an end that is new to us.
         if not end.comm_id and (sent or not end.request):
@@ -232,9 +232,9 @@ class Ends:
         requested = self._by_requester.get(cm.remote_comm_id)
         return requested if cm.remote_comm_id and requested and not requested.comm_id else None
 
-    def _make(self, seen: Sighting) -> End:
-        end = End(seen.number)
-        self.linger(end, seen.time_ns)
+    def _make(self, record: HookRecord) -> End:
+        end = End(record.number)
+        self.linger(end, record.time_ns)
         return end
 
     def _name(self, end: End, comm_id: int, remote_comm_id: int = 0) -> None:

@@ -1,13 +1,13 @@
-"""Joins each sighting to its end, and hands it to the layer that it came from."""
+"""Joins each hook record to its end, and hands it to the layer that it came from."""
 
 from typing import Protocol
 
 from cmtrace.events import Call
+from cmtrace.rdma.decode import CmId, HookRecord, Id
 from cmtrace.rdma.ends import End, Ends
 from cmtrace.rdma.ids import Ids, call_fields
 from cmtrace.rdma.mad import Mad
 from cmtrace.rdma.outcomes import Emit, Outcomes
-from cmtrace.rdma.sightings import CmId, Id, Sighting
 from cmtrace.rdma.wire import Wire
 
 _SENDING = ("mad_sent", "cm_send_handler")
@@ -40,52 +40,52 @@ class Follower:
         self.wire = Wire(self.ends, self._outcomes, emit, sees_ids)
         self._ids = Ids(self.ends, self._outcomes, emit, host.name_owner)
 
-    def follow(self, seen: Sighting) -> None:
-        if seen.message:
-            self._follow_message(seen, seen.message)
-        elif seen.id:
-            self._follow_id(seen, seen.id)
-        elif seen.cm:
-            self._follow_cm_id(seen, seen.cm)
+    def follow(self, record: HookRecord) -> None:
+        if record.message:
+            self._follow_message(record, record.message)
+        elif record.id:
+            self._follow_id(record, record.id)
+        elif record.cm:
+            self._follow_cm_id(record, record.cm)
 
-    def _follow_message(self, seen: Sighting, mad: Mad) -> None:
+    def _follow_message(self, record: HookRecord, mad: Mad) -> None:
         # A callback is about a message that has been seen: a request in it is no new one.
-        fresh = seen.site in ("mad_sent", self._receiving)
-        end = self.ends.of_message(seen, mad, sent=seen.site in _SENDING, fresh=fresh)
-        if seen.device and not end.id:
-            end.device = seen.device
-            end.netdev = self._host.netdev_of(seen.device, seen.port_number)
-        if seen.site == "mad_sent":
-            self.wire.sent(end, seen, mad)
-        elif seen.site == "cm_send_handler":
-            self.wire.send_callback(end, seen, mad)
-        elif seen.site == "cm_recv_handler":
-            self.wire.callback(end, seen, mad)
-        if seen.site == self._receiving:
-            self.wire.received(end, seen, mad)
+        fresh = record.site in ("mad_sent", self._receiving)
+        end = self.ends.of_message(record, mad, sent=record.site in _SENDING, fresh=fresh)
+        if record.device and not end.id:
+            end.device = record.device
+            end.netdev = self._host.netdev_of(record.device, record.port_number)
+        if record.site == "mad_sent":
+            self.wire.sent(end, record, mad)
+        elif record.site == "cm_send_handler":
+            self.wire.send_callback(end, record, mad)
+        elif record.site == "cm_recv_handler":
+            self.wire.callback(end, record, mad)
+        if record.site == self._receiving:
+            self.wire.received(end, record, mad)
 
-    def _follow_id(self, seen: Sighting, facts: Id) -> None:
-        if not (end := self.ends.of_id(seen, facts)):
+    def _follow_id(self, record: HookRecord, facts: Id) -> None:
+        if not (end := self.ends.of_id(record, facts)):
             return
         if not end.id:
             end.module = self._host.module_of_owner(facts.owner)
-        end.device = seen.device or end.device
-        end.learn_from_id(seen, facts)
-        self._outcomes.state(end, seen)
-        self._ids.follow(end, seen, facts)
+        end.device = record.device or end.device
+        end.learn_from_id(record, facts)
+        self._outcomes.state(end, record)
+        self._ids.follow(end, record, facts)
 
-    def _follow_cm_id(self, seen: Sighting, cm: CmId) -> None:
-        end = self.ends.of_cm_id(seen, cm)
-        end.device = seen.device
+    def _follow_cm_id(self, record: HookRecord, cm: CmId) -> None:
+        end = self.ends.of_cm_id(record, cm)
+        end.device = record.device
         if not end.handler:
             end.handler = cm.handler
-            if not end.id and seen.site != _REQUEST_HANDLER:
+            if not end.id and record.site != _REQUEST_HANDLER:
                 self._name_direct_user(end, cm)
-        self._outcomes.state(end, seen)
-        if seen.returned:
-            self._emit(Call, end, seen, call_fields(seen.site, seen.status))
-            if seen.site == _REQUEST_HANDLER:
-                self._ids.request_handled(end, seen, cm)
+        self._outcomes.state(end, record)
+        if record.returned:
+            self._emit(Call, end, record, call_fields(record.site, record.status))
+            if record.site == _REQUEST_HANDLER:
+                self._ids.request_handled(end, record, cm)
 
     def _name_direct_user(self, end: End, cm: CmId) -> None:
         """IPoIB and SRP use ib_cm without rdma_cm, and only their callbacks say who they are."""

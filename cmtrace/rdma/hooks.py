@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from cmtrace.kernel.hooks import CALL_KINDS, Hook
+from cmtrace.loader.hooks import CALL_KINDS, Hook, with_stand_in
 
 #: In the order of preference. To find a module's function for fentry, libbpf searches every
 #: module's types, which takes seconds; a kprobe's higher cost is nothing at this rate of calls.
@@ -30,22 +30,17 @@ def choose(choice: str, reach: Reach, kinds: Collection[str], phases: bool) -> l
     of_rdma_cm, of_ib_cm = [], []
     if reach.ids:
         for name in _ID_TRACEPOINTS.split():
-            of_rdma_cm += _with_stand_in(f"cm_{name}")
+            of_rdma_cm += with_stand_in(f"cm_{name}")
     if choice in FUNCTION_HOOKS:
         of_rdma_cm += _rdma_cm_functions(choice, reach, phases)
         of_ib_cm += _ib_cm_functions(choice, reach, kinds)
     if reach.mad_layer:
         of_ib_cm += [Hook("tracepoint", f"ib_mad_{name}") for name in _MAD_SENDS.split()]
-        of_ib_cm += _with_stand_in("ib_mad_recv_done_handler")
+        of_ib_cm += with_stand_in("ib_mad_recv_done_handler")
     return [
         *(hook._replace(module="rdma_cm") for hook in of_rdma_cm),
         *(hook._replace(module="ib_cm") for hook in of_ib_cm),
     ]
-
-
-def _with_stand_in(tracepoint: str) -> list[Hook]:
-    first = Hook("tracepoint", tracepoint)
-    return [first, first._replace(stand_in=f"skipped_{tracepoint}")]
 
 
 def _both(choice: str, function: str, without: str | None = None) -> list[Hook]:

@@ -1,12 +1,12 @@
-"""Names what sightings only point to: owners, kernel modules and interfaces."""
+"""Names what hook records only point to: owners, kernel modules and interfaces."""
 
 from contextlib import suppress
 from pathlib import Path
 
-from cmtrace.kernel.names import Owner, Owners
-from cmtrace.memo import Memo
+from cmtrace.model.memo import Memo
+from cmtrace.model.text import process
 from cmtrace.rdma.ends import End
-from cmtrace.text import process
+from cmtrace.session.owners import Owner, Owners
 
 DEVICES = Path("/sys/class/infiniband")
 _SYMBOLS = Path("/proc/kallsyms")
@@ -39,11 +39,8 @@ class LiveHost:
     def refresh(self) -> None:
         self._netdevs.clear()
 
-    def owner(self, end: End) -> Owner:
-        return self._owners.named[end.owner] if end.owner else Owner(comm=end.module)
-
     def name_owner(self, end: End) -> str:
-        owner = self.owner(end)
+        owner = self._owners.named[end.owner] if end.owner else Owner(comm=end.module)
         return process(owner.comm, owner.pid)
 
     def module_of_owner(self, owner: bytes) -> str | None:

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cmtrace.kernel.names import address_text
+from cmtrace.model.addresses import address_text
 from cmtrace.rdma import vocabulary
 
 SIZE = 256

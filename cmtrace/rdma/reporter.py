@@ -3,18 +3,14 @@
 from operator import attrgetter
 from typing import NamedTuple
 
-import msgspec
-
-from cmtrace import matching
 from cmtrace.events import Event, make
-from cmtrace.kernel.btf import CType
-from cmtrace.kernel.names import OWNER_WANTED
-from cmtrace.kernel.session import Session
+from cmtrace.model import matching
+from cmtrace.rdma.decode import HookRecord
 from cmtrace.rdma.ends import End
 from cmtrace.rdma.host import LiveHost
 from cmtrace.rdma.mad import Mad
-from cmtrace.rdma.sightings import Sighting
 from cmtrace.rdma.vocabulary import REJECT_REASONS
+from cmtrace.session.session import Session
 
 #: A message arrives before the kernel has found whose it is, so its event waits for that long.
 HOLD_NS = 500_000_000
@@ -30,30 +26,31 @@ class _Draft(NamedTuple):
 
 
 class Reporter:
-    def __init__(self, session: Session, host: LiveHost, struct_owner: CType, holds: bool) -> None:
+    def __init__(self, session: Session, host: LiveHost, holds: bool) -> None:
         self._session, self._host, self.holds = session, host, holds
-        self._flags_at = struct_owner.flags.offset
         self._held: dict[End, list[_Draft]] = {}
         self._events: list[Event] = []
         filters = session.filters
         self._kinds = frozenset(filters.events)
-        self._tests = [*matching.outcome_tests(filters), *matching.place_tests(filters)]
+        self._tests = filters.tests("outcome", "address")
         # A process that is killed leaves the kernel's filter before its ids are destroyed. An id
         # that is first seen then is older than the trace, so its owner is one of these.
         followed = tuple(pid for pid, _ in session.maps["followed"].items())
-        at_start = msgspec.structs.replace(filters, pid=filters.pid and followed, children=False)
-        self._owner_tests = list(matching.owner_tests(at_start))
+        at_start = filters.but(pid=filters.pid and followed, children=False)
+        self._owner_tests = at_start.tests("owner")
 
-    def emit(self, kind: type[Event], end: End, seen: Sighting, fields: dict[str, object]) -> None:
-        if not seen.enabled or kind.event not in self._kinds:
+    def emit(
+        self, kind: type[Event], end: End, record: HookRecord, fields: dict[str, object]
+    ) -> None:
+        if not record.enabled or kind.event not in self._kinds:
             return
-        draft = _Draft(kind, seen.time_ns, fields | {"cm_state": end.cm_state})
+        draft = _Draft(kind, record.time_ns, fields | {"cm_state": end.cm_state})
         self._held.setdefault(end, []).append(draft)
         if end.settled or not self.holds:
             self._release(end)
 
     def take(self, now_ns: int | None) -> list[Event]:
-        """The events that are ready. All sightings up to `now_ns` are in; None ends all waits."""
+        """The events that are ready. All records up to `now_ns` are in; None ends all waits."""
         for end, drafts in list(self._held.items()):
             if end.settled or now_ns is None or drafts[0].time_ns + HOLD_NS < now_ns:
                 self._release(end)
@@ -67,14 +64,13 @@ class Reporter:
     def _add(self, end: End, draft: _Draft) -> None:
         kind, time_ns, fields = draft
         known = {"time": self._session.clock.text(time_ns), "proto": "rdma", "ok": True}
-        known |= self._host.owner(end)._asdict() | dict(zip(_OF_END, _values_of(end), strict=True))
+        known |= self._session.owners.fields(end.owner) if end.owner else {"comm": end.module}
+        known |= dict(zip(_OF_END, _values_of(end), strict=True))
         if isinstance(mad := fields.pop("mad", None), Mad):
             known |= self._of_message(mad)
         event = make(kind, **known | fields)
         if event.role == "client" and event.laddr in ("0.0.0.0", "::"):
             event.laddr = None
-        if self._session.options.ancestors and end.owner and event.pid:
-            event.ancestors = self._session.owners.ancestors[end.owner]
         if self._owner_wanted(end, event):
             self._events.append(event)
 
@@ -88,6 +84,6 @@ class Reporter:
         return fields
 
     def _owner_wanted(self, end: End, event: Event) -> bool:
-        if not self._owner_tests or (end.owner and end.owner[self._flags_at] & OWNER_WANTED):
+        if not self._owner_tests or (end.owner and self._session.owners.wanted(end.owner)):
             return True
         return end.unjudged and all(test(event) for test in self._owner_tests)

@@ -1,21 +1,23 @@
-"""Traces RDMA: finds what this host lets it see, and turns the ring's sightings into events."""
+"""Traces RDMA: finds what this host lets it see, and turns the ring's hook records into events."""
 
 import time
 
-from cmtrace.batch import Batch
 from cmtrace.errors import Unavailable
-from cmtrace.kernel import modules, privileges
-from cmtrace.kernel.blind_spots import BlindSpot
-from cmtrace.kernel.btf import KERNEL_BTF, KernelBtf
-from cmtrace.kernel.objects import open_object
-from cmtrace.kernel.probes import Probes
-from cmtrace.kernel.ring import Ring
-from cmtrace.kernel.session import Plan, Session
-from cmtrace.rdma import PRIVATE_STRUCTS, hooks
+from cmtrace.host import modules, privileges
+from cmtrace.host.blind_spots import BlindSpot
+from cmtrace.loader.btf import KERNEL_BTF
+from cmtrace.loader.objects import open_object
+from cmtrace.loader.probes import Probes
+from cmtrace.loader.ring import Ring
+from cmtrace.model.batch import Batch
+from cmtrace.rdma import hooks
+from cmtrace.rdma.decode import RdmaDecoder
 from cmtrace.rdma.follower import Follower
 from cmtrace.rdma.host import LiveHost
+from cmtrace.rdma.modules import MODULES, built_in
 from cmtrace.rdma.reporter import Reporter
-from cmtrace.rdma.sightings import Reader
+from cmtrace.session.session import Plan, Session
+from cmtrace.session.tracer import ProbeTracer
 
 _NO_FUNCTIONS = (
     "without function hooks, RDMA listens and calls that fail at once go unseen, and "
@@ -28,16 +30,16 @@ _NO_IDS = "with BCC, RDMA shows what its messages tell: no owners, listens, rese
 
 
 def _reach(session: Session) -> hooks.Reach:
-    kernel = KernelBtf()
-    built_in = {name for name, struct in PRIVATE_STRUCTS.items() if kernel.mentions(struct)}
-    as_modules = {name for name in PRIVATE_STRUCTS if modules.instance(name)} - built_in
-    loaded = built_in | as_modules
+    engine = session.engine.name
+    in_kernel = {name for name in MODULES if built_in(session, name)}
+    as_modules = {name for name in MODULES if modules.instance(name)} - in_kernel
+    loaded = in_kernel | as_modules
     if "ib_cm" not in loaded:
         raise Unavailable(
             "the RDMA connection manager is not loaded",
             "run `modprobe rdma_cm`, or `modprobe rdma_ucm` for programs that use librdmacm",
         )
-    if session.engine.name == "BCC":
+    if engine == "BCC":
         return hooks.Reach(mad_layer=False, ids=False, rdma_cm="rdma_cm" in loaded)
     if bare := sorted(name for name in as_modules if not KERNEL_BTF.with_name(name).exists()):
         raise Unavailable(f"the module {bare[0]} has no BTF", "use --engine bcc")
@@ -67,20 +69,16 @@ def _choices(asked: str, reach: hooks.Reach) -> list[str]:
     raise Unavailable("the BCC engine traces RDMA only through kprobes", "use --hooks kprobe")
 
 
-class RdmaTracer:
-    name = "RDMA"
-
+class RdmaTracer(ProbeTracer):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._reach = reach = _reach(session)
-        self._object = open_object("rdma")
         self.probes = session.first_that_works(_choices(session.options.hooks, reach), self._load)
         self.notes = [_NO_FUNCTIONS] if self.hooks == "tracepoint" else []
         self.notes += [] if reach.mad_layer else [_NO_IDS]
 
         self._host = LiveHost(session.owners)
-        struct_owner = self._object.types.struct("owner")
-        self._reporter = Reporter(session, self._host, struct_owner, holds=reach.ids)
+        self._reporter = Reporter(session, self._host, holds=reach.ids)
         self._follower = Follower(
             self._host,
             self._reporter.emit,
@@ -88,8 +86,8 @@ class RdmaTracer:
             sees_ids=reach.ids,
             sees_mad_layer=reach.mad_layer,
         )
-        self._reader = Reader(self._object.types)
-        self.ring = Ring(session.maps["rdma_ring"], self._reader.record_bytes)
+        self._decoder = RdmaDecoder(open_object("rdma").types, session.kernel_types)
+        self.ring = Ring(session.maps["rdma_ring"])
 
     def blind_spots(self) -> list[BlindSpot]:
         return self.probes.blind_spots() + [_NO_SYMBOLS] * ("CAP_SYSLOG" not in privileges.held())
@@ -97,18 +95,16 @@ class RdmaTracer:
     def hook_module(self, name: str) -> None:
         reach = _reach(self._session)
         self.probes.hook_module(name, plan(self._session, self.hooks, reach).hooks)
+        self._decoder.learn_enums(self._session.kernel_types)
         if name == "rdma_cm" and reach.ids:
             self._follower.wire.sees_ids = self._reporter.holds = True
 
     def read(self, batch: Batch) -> None:
         known_until_ns = time.monotonic_ns()
-        for seen in self._reader.read(self.ring.read(), self.ring.stride):
-            self._follower.follow(seen)
-            known_until_ns = seen.time_ns
+        for record in self._decoder.read(self.ring.read()):
+            self._follower.follow(record)
+            known_until_ns = record.time_ns
         batch.events += self._reporter.take(known_until_ns if self._session.state.enabled else None)
-
-    def release(self) -> None:
-        """Nothing waits in the kernel, and read() holds nothing back once the trace is off."""
 
     def sweep(self, batch: Batch, enabled: bool) -> None:
         ends = self._follower.ends
@@ -117,9 +113,6 @@ class RdmaTracer:
             self._session.state.untracked += ends.evicted
             ends.evicted = 0
         self._host.refresh()
-
-    def close(self) -> None:
-        self.ring.close()
 
     def _load(self, choice: str) -> Probes:
         self.hooks = choice

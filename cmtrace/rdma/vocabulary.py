@@ -108,7 +108,7 @@ CM_STATES = {
     "SIDR_REQ_RCVD": "the server has a request for a datagram service that it has not answered",
 }
 
-#: What rdma_cm tells its consumers, in the order of enum rdma_cm_event_type.
+#: What rdma_cm tells its consumers.
 EVENTS = {
     "ADDR_RESOLVED": "the peer's address leads to an RDMA device and a next hop",
     "ADDR_ERROR": "the peer's address cannot be used: no_route, no_neighbor or no_rdma_device",

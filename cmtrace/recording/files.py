@@ -12,10 +12,10 @@ from pathlib import Path
 
 import msgspec
 
-from cmtrace import sudo
-from cmtrace.encoding import json_lines
 from cmtrace.errors import BadValue, CmtraceError
-from cmtrace.output import STDOUT, unwritable, write_all
+from cmtrace.host import sudo
+from cmtrace.host.output import STDOUT, unwritable, write_all
+from cmtrace.model.encoding import json_lines
 from cmtrace.recording.header import Header
 
 _COUNT_WIDTH = 16

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from cmtrace.filters import Filters
-from cmtrace.text import decode_name
+from cmtrace.model.filters import Filters
+from cmtrace.model.text import decode_name
 from cmtrace.version import VERSION
 
 FORMAT_VERSION = 1

@@ -3,24 +3,26 @@
 import codecs
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
 from cmtrace.errors import BadValue, CmtraceError
-from cmtrace.events import AnyEvent, Event, format_time, parse_second
+from cmtrace.events import TYPES, AnyEvent, Event, format_time, parse_second
+from cmtrace.model.text import plural, printable
+from cmtrace.model.values import instant_ns
 from cmtrace.recording.header import FORMAT_VERSION, Header
 from cmtrace.recording.lines import BLOCK, Broken, TooLong, plain_text, whole_lines
-from cmtrace.text import plural, printable
-from cmtrace.values import instant_ns
 
 _EVENTS: msgspec.json.Decoder[Event] = msgspec.json.Decoder(AnyEvent)
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _TIME_SHAPE = b"0000-00-00T00:00:00.000000000Z\n"
 _TIME_WITH_OFFSET = re.compile(r"[0-9-]{10}[T ][0-9:.]+(Z|[+-][0-9:]+)")
 _OUR_STARTS = (b'{"format":"cmtrace"', b'{"event":"')
-_NAMED_LINES = 10
+_NAMED_LINES, _NAMED_KINDS = 10, 5
 _DAMAGE = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
 
 
@@ -29,6 +31,23 @@ class _Version(msgspec.Struct):
 
     format: str
     version: int
+
+
+class _NewerEvent(msgspec.Struct):
+    """All that can be assumed of an event from a later release."""
+
+    event: Annotated[str, msgspec.Meta(pattern=r"^[a-z_]{1,32}\Z")]
+    time: str
+    proto: str | None
+    ok: bool
+
+
+def _unknown_kind(line: bytes) -> str | None:
+    try:
+        kind = msgspec.json.decode(line, type=_NewerEvent).event
+    except _DAMAGE:
+        return None
+    return None if kind in TYPES else kind
 
 
 def _decode(lines: bytes) -> list[Event]:
@@ -55,6 +74,7 @@ class Reader:
         self.bytes_read = 0
         self._lines = self._events = self._damaged = 0
         self._recognised = self._cut = False
+        self._unknown_kinds: Counter[str] = Counter()
 
     def __iter__(self) -> Iterator[list[Event]]:
         try:
@@ -72,6 +92,11 @@ class Reader:
         self._check_count()
         if self._damaged > _NAMED_LINES:
             self._warn(f"{self.name}: {self._damaged:,} damaged lines were skipped in all")
+        if unknown := self._unknown_kinds:
+            self._warn(
+                f"{self.name}: it has {plural(unknown.total(), 'event')} of a kind that this "
+                f"release leaves out ({', '.join(unknown)}): a newer cmtrace shows them"
+            )
 
     def _blocks(self) -> Iterator[bytes]:
         try:
@@ -108,6 +133,9 @@ class Reader:
             try:
                 events += _decode(line)
             except _DAMAGE as error:
+                if kind := _unknown_kind(line):
+                    self._note_unknown(kind)
+                    continue
                 if not (header := self._header_in(line)):
                     damage.append((self._lines, error))
                     continue
@@ -132,6 +160,12 @@ class Reader:
                 self._warn(f"{self.name}: line {number} is damaged, and is skipped ({reason})")
         if events:
             yield self._counted(events)
+
+    def _note_unknown(self, kind: str) -> None:
+        has_room = kind in self._unknown_kinds or len(self._unknown_kinds) < _NAMED_KINDS
+        self._unknown_kinds[kind if has_room else "..."] += 1
+        self._recognised = True
+        self._events += 1
 
     def _header_in(self, line: bytes) -> Header | None:
         try:

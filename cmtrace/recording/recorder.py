@@ -4,9 +4,9 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection
 
-from cmtrace.batch import Batch, View
-from cmtrace.encoding import event_lines
 from cmtrace.events import Event, Lost, format_time, make
+from cmtrace.model.batch import Batch, View
+from cmtrace.model.encoding import event_lines
 from cmtrace.recording.files import Files
 
 ANY_FAILURE = "failed"

@@ -9,11 +9,11 @@ from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 
-from cmtrace import matching
-from cmtrace.batch import Batch
 from cmtrace.errors import BadValue
 from cmtrace.events import Event, format_time, parse_time
-from cmtrace.filters import Filters
+from cmtrace.model import matching
+from cmtrace.model.batch import Batch
+from cmtrace.model.filters import Filters
 from cmtrace.recording.reader import Reader
 
 #: Each run's connection numbers start at another multiple of this.
@@ -54,7 +54,7 @@ class Replay:
         self.paths = find_files(paths)
         self.notes: list[str] = []
         self._private_data = private_data
-        self._tests = matching.all_tests(filters)
+        self._tests = filters.tests()
         self._readers = [Reader(path, warn) for path in self.paths]
         self._offsets: dict[tuple[object, int], int] = {}
         self._started: str | None = None

@@ -7,10 +7,10 @@ import socket
 import time
 
 from cmtrace.errors import Unavailable
-from cmtrace.kernel.hooks import Hook, refusal
-from cmtrace.kernel.probes import Probes
-from cmtrace.kernel.session import Session
-from cmtrace.kernel.syscalls import libc
+from cmtrace.host.syscalls import libc
+from cmtrace.loader.hooks import Hook, refusal
+from cmtrace.loader.probes import Probes
+from cmtrace.session.session import Session
 
 #: No descriptor or protocol is negative. It is random, so that two tracers can tell theirs apart.
 MARK = -2 - int.from_bytes(os.urandom(3), "big")

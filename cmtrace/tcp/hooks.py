@@ -3,11 +3,12 @@
 from collections.abc import Collection
 from functools import partial
 
-from cmtrace.kernel.hooks import CALL_KINDS, Hook
+from cmtrace.loader.hooks import CALL_KINDS, Hook, with_stand_in
+from cmtrace.tcp.causes import RULES
 
 RELEASE = Hook("request", "release")
 FUNCTION_HOOKS = ("fentry", "kprobe")
-MODULES = ("ipv6", "nf_conntrack")
+MODULES = ("ipv6", *{hook.module for rule in RULES for hook in rule.hooks if hook.module})
 
 _NO_FUNCTIONS = "a full accept queue shows only as a count per listener"
 LIMITS = {
@@ -26,27 +27,25 @@ def _call_hooks(choice: str, phases: bool) -> list[Hook]:
 
     functions = [f"__sys_{call}" for call in calls] + ["tcp_v4_connect", "tcp_conn_request"]
     ipv6 = partial(Hook, without="some causes over IPv6", module="ipv6")
-    late_overflow = "an accept queue that fills between a SYN and its last ACK"
-    last_acks = [
-        Hook(entry, "tcp_v4_syn_recv_sock", late_overflow),
-        Hook(entry, "tcp_v6_syn_recv_sock", late_overflow, module="ipv6"),
-    ]
-    full_table = "conntrack_full, which shows as firewall_drop"
-    eviction = Hook(back, "early_drop", full_table, module="nf_conntrack")
-    hooks = [
+    return [
         *(Hook(kind, function) for function in functions for kind in (back, entry)),
         *(Hook(entry, name) for name in ("security_sock_graft", "tcp_v4_err")),
         ipv6(back, "tcp_v6_connect"),
         *(ipv6(entry, f"tcp_v6_{name}") for name in ("connect", "err")),
-        *last_acks,
-        eviction,
     ]
-    if choice == "fentry":
-        # The first two have seven arguments, and fentry on older kernels takes six. A module's
-        # BTF, which fentry needs, may be missing or closed to us.
-        hooks += [hook._replace(kind="kprobe", spare_for=hook.target) for hook in last_acks]
-        hooks += [eviction._replace(kind="kretprobe", spare_for=eviction.target)]
-    return hooks
+
+
+def _hooks_of_rules(choice: str) -> list[Hook]:
+    wanted = [hook for rule in RULES for hook in rule.hooks]
+    tracepoints = [hook for hook in wanted if hook.kind == "tracepoint"]
+    kprobes = [hook for hook in wanted if hook.kind != "tracepoint" and choice in FUNCTION_HOOKS]
+    if choice != "fentry":
+        return kprobes + tracepoints
+    # A kprobe stays as a spare. On older kernels fentry takes at most six arguments, and a module's
+    # BTF, which it needs, may be missing or closed to us.
+    as_fentry = dict(zip(CALL_KINDS["kprobe"], CALL_KINDS["fentry"], strict=True))
+    fentries = [hook._replace(kind=as_fentry[hook.kind]) for hook in kprobes]
+    return fentries + [hook._replace(spare_for=hook.target) for hook in kprobes] + tracepoints
 
 
 def choose(choice: str, kinds: Collection[str], phases: bool) -> list[Hook]:
@@ -58,9 +57,6 @@ def choose(choice: str, kinds: Collection[str], phases: bool) -> list[Hook]:
     if "message" in kinds:
         hooks += [Hook("tracepoint", "tcp_send_reset"), Hook("tracepoint", "tcp_retransmit_synack")]
     if set(kinds) & {"connect", "reject", "close", "message"}:
-        hooks += [
-            Hook("tracepoint", "kfree_skb", "rejects, and every cause that a dropped packet shows"),
-            Hook("tracepoint", "icmp_send", "that a firewall answered with ICMP, on the server"),
-        ]
-    changes = Hook("tracepoint", "inet_sock_set_state")
-    return [*hooks, changes, changes._replace(stand_in="skipped_state_change")]
+        without = "rejects, and every cause that a dropped packet shows"
+        hooks += [Hook("tracepoint", "kfree_skb", without), *_hooks_of_rules(choice)]
+    return hooks + with_stand_in("inet_sock_set_state")

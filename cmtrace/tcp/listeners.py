@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cmtrace.events import NS_PER_S
-from cmtrace.kernel.names import Owner, address_text
-from cmtrace.kernel.session import Session
+from cmtrace.model.addresses import address_text
+from cmtrace.session.owners import Owner
+from cmtrace.session.session import Session
 
 #: A closed listener explains the refusals that follow it, as during a restart.
 REMEMBER_NS = 60 * NS_PER_S
@@ -76,16 +77,17 @@ class Listeners:
         self._by_port = defaultdict(list)
         for listener in self.open + self.closed:
             self._by_port[listener.netns, listener.port].append(listener)
-        # The kernel's index names one of the listeners that share a place, and it may have closed.
+        # Of the listeners that share an address and port, the map `listening` names one, which may
+        # be the one that has closed.
         for listener in self.open:
             if self._by_port[listener.netns, listener.port][-1].closed_ns:
                 maps["listening"].store(listener.entry.endpoint, listener.inode, replace=False)
 
     def _describe(self, inode: int, entry: Any) -> Listener:
-        place = entry.endpoint
+        endpoint = entry.endpoint
         owner = self._session.owners.named[bytes(entry.owner)]
-        address = address_text(bytes(place.address)) or ""
+        address = address_text(bytes(endpoint.address)) or ""
         times = (entry.opened_ns, entry.closed_ns)
         return Listener(
-            inode, owner, place.netns, address, place.port, entry.v6_only, *times, entry
+            inode, owner, endpoint.netns, address, endpoint.port, entry.v6_only, *times, entry
         )

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-from cmtrace import matching
 from cmtrace.events import Event, Reject, make
-from cmtrace.kernel.names import OWNER_WANTED
-from cmtrace.kernel.namespaces import Namespaces, run_inside
-from cmtrace.kernel.session import Session
-from cmtrace.tcp import sockdiag
-from cmtrace.tcp.details import full_queue
+from cmtrace.host import sock_diag
+from cmtrace.host.namespaces import Namespaces, run_inside
+from cmtrace.model import matching
+from cmtrace.model.batch import Backlog, Batch
+from cmtrace.session.session import Session
+from cmtrace.session.tracer import Tracer
+from cmtrace.tcp.causes import full_accept_queue
 from cmtrace.tcp.listeners import Listener, Listeners
 
 T = TypeVar("T")
@@ -24,39 +25,52 @@ class Queue(NamedTuple):
     drops: int
 
 
-class Queues:
+class QueuePoller(Tracer):
     def __init__(
-        self, session: Session, listeners: Listeners, namespaces: Namespaces, drops: dict[int, int]
+        self,
+        session: Session,
+        listeners: Listeners,
+        namespaces: Namespaces,
+        drops: dict[int, int],
+        hooks_see_queues: bool,
     ) -> None:
+        """`drops` has the drop counter of each preexisting listener, by inode."""
         self._session, self._listeners, self._namespaces = session, listeners, namespaces
         self._drops = drops
         filters = session.filters
-        self._by_owner = any(
-            (filters.pid, filters.comm, filters.uid, filters.cgroup, filters.container)
-        )
-        self._place_tests = list(matching.place_tests(filters))
+        self._by_owner = bool(filters.tests("owner"))
+        self._address_tests = filters.tests("address")
         self._counters: dict[int, tuple[int, int]] = {}
         #: Overflows that the namespace has counted, and that no listener has been charged with.
         self._unclaimed: dict[int, int] = defaultdict(int)
         self._settled: set[int] = set()
+        self._reports = not hooks_see_queues and "reject" in filters.events and not filters.slow_ns
+        if self._reports:
+            listeners.refresh()
+            for netns, group in self._watched(listeners.open).items():
+                self._counters[netns] = self._inside(group[0], sock_diag.listen_counters) or (0, 0)
 
-    def now(self) -> list[Queue]:
+    def sweep(self, batch: Batch, enabled: bool) -> None:
+        if self._reports:
+            self._listeners.refresh()
+            overflows = list(self._overflows())
+            batch.events += overflows if enabled else []
+
+    def backlogs(self) -> list[Backlog]:
         """The queue of each open listener that the filters let through."""
         self._listeners.refresh()
-        groups = self._watched(self._listeners.open).values()
-        return [queue for group in groups for queue in self._read(group)]
+        return [
+            Backlog(at.address, at.port, at.owner.comm, at.owner.pid, depth, limit, drops)
+            for group in self._watched(self._listeners.open).values()
+            for at, depth, limit, drops in self._read(group)
+        ]
 
-    def start_counting(self) -> None:
-        self._listeners.refresh()
-        for netns, group in self._watched(self._listeners.open).items():
-            self._counters[netns] = self._inside(group[0], sockdiag.listen_counters) or (0, 0)
-
-    def overflows(self) -> Iterator[Event]:
+    def _overflows(self) -> Iterator[Event]:
         """One reject for each listener that has turned requests away since the last call."""
         closed = [each for each in self._listeners.closed if each.inode not in self._settled]
         groups = self._watched(self._listeners.open + closed)
         for netns, group in groups.items():
-            counters = self._inside(group[0], sockdiag.listen_counters)
+            counters = self._inside(group[0], sock_diag.listen_counters)
             unchanged = counters == self._counters.get(netns, (0, 0))
             if not unchanged or self._unclaimed[netns]:
                 yield from self._charge(netns, group)
@@ -73,8 +87,8 @@ class Queues:
         # A listener's counter has other drops in it too, so the namespace's overflows cap it. They
         # are read last, so that they cover every drop that was seen.
         queues = sorted(self._read(group), key=lambda queue: queue.depth <= queue.limit)
-        counters = self._inside(group[0], sockdiag.listen_counters)
-        somaxconn = self._inside(group[0], sockdiag.somaxconn)
+        counters = self._inside(group[0], sock_diag.listen_counters)
+        somaxconn = self._inside(group[0], sock_diag.somaxconn)
         fresh = counters[0] - self._counters.get(netns, (0, 0))[0] if counters else 0
         allowed = fresh + self._unclaimed[netns]
         for listener, depth, limit, drops in queues:
@@ -89,7 +103,7 @@ class Queues:
                 event = self._reject(listener)
                 event.count, event.detail = (
                     count,
-                    full_queue(max(depth, limit + 1), limit, somaxconn),
+                    full_accept_queue(max(depth, limit + 1), limit, somaxconn),
                 )
                 yield event
         self._unclaimed[netns] = min(allowed, fresh)
@@ -97,7 +111,7 @@ class Queues:
             self._counters[netns] = counters
 
     def _read(self, group: list[Listener]) -> Iterator[Queue]:
-        present = {each.inode: each for each in self._inside(group[0], sockdiag.listening) or ()}
+        present = {each.inode: each for each in self._inside(group[0], sock_diag.listening) or ()}
         for listener in group:
             if figures := listener.entry if listener.closed_ns else present.get(listener.inode):
                 yield Queue(listener, figures.queue_depth, figures.queue_limit, figures.drops)
@@ -111,10 +125,10 @@ class Queues:
     def _watched(self, listeners: list[Listener]) -> dict[int, list[Listener]]:
         groups = defaultdict(list)
         for listener in listeners:
-            wanted = not self._by_owner or listener.entry.owner.flags & OWNER_WANTED
+            wanted = not self._by_owner or self._session.owners.wanted(bytes(listener.entry.owner))
             if wanted and (
-                not self._place_tests
-                or matching.select([self._reject(listener)], self._place_tests)
+                not self._address_tests
+                or matching.select([self._reject(listener)], self._address_tests)
             ):
                 groups[listener.netns].append(listener)
         return groups
@@ -125,10 +139,7 @@ class Queues:
             Reject,
             time=session.clock.now(),
             proto="tcp",
-            **listener.owner._asdict(),
-            ancestors=session.owners.ancestors[bytes(listener.entry.owner)]
-            if session.options.ancestors
-            else (),
+            **session.owners.fields(bytes(listener.entry.owner)),
             netns=listener.netns,
             laddr=listener.address,
             lport=listener.port,

@@ -1,12 +1,12 @@
-"""Durations in the buckets of cmtrace/buckets.py, with their percentiles."""
+"""Durations in the buckets of cmtrace/model/buckets.py, with their percentiles."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
 
-from cmtrace.batch import Timing
-from cmtrace.buckets import bucket_end
-from cmtrace.text import duration
+from cmtrace.model.batch import Timing
+from cmtrace.model.buckets import bucket_end
+from cmtrace.model.text import duration
 
 _BAR = 40
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from cmtrace.batch import Batch
-from cmtrace.text import duration
+from cmtrace.model.batch import Batch
+from cmtrace.model.text import duration
 from cmtrace.views.histogram import Histogram, bars
 from cmtrace.views.tables import Key, Layout, Row, cell, draw, in_order, key_getter, named
 from cmtrace.views.words import phase_rank

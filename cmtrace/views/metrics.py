@@ -14,10 +14,10 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from cmtrace.batch import Batch, Health, View
 from cmtrace.errors import CmtraceError
 from cmtrace.events import NS_PER_S, Event, Lost
-from cmtrace.text import endpoint
+from cmtrace.model.batch import Batch, Health, View
+from cmtrace.model.text import endpoint
 from cmtrace.views.histogram import Histogram
 
 #: 10 us to 100 s. Each is an edge of our own buckets, so the counts are exact.
@@ -114,6 +114,7 @@ class Metrics(View, Collector):
             ("lost_events", "Events that found the buffer full.", health.lost),
             ("untracked", "Entries that a full map refused.", health.untracked),
             ("missed_probes", "Runs of a probe that the kernel skipped.", health.missed),
+            ("lost_evidence", "Connects whose cause may have been lost.", health.lost_evidence),
         ):
             yield CounterMetricFamily(f"cmtrace_{name}", meaning, value)
         about = GaugeMetricFamily("cmtrace_info", "How this tracer runs.", labels=[*self._about])

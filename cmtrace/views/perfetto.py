@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import count
 
-from cmtrace.encoding import json_lines
 from cmtrace.events import Accept, Close, Connect, Event
-from cmtrace.output import Output
+from cmtrace.host.output import Output
+from cmtrace.model.encoding import json_lines
 from cmtrace.views import words
 from cmtrace.views.ladders import Ladder
 from cmtrace.views.timeline import owner, title

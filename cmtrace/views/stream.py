@@ -3,12 +3,12 @@
 import textwrap
 from typing import Any
 
-from cmtrace.batch import Batch, View
-from cmtrace.encoding import csv_lines, event_lines
 from cmtrace.events import FIELDS, Event, Lost
-from cmtrace.memo import Memo
-from cmtrace.output import Output
-from cmtrace.text import endpoint, plural, printable
+from cmtrace.host.output import Output
+from cmtrace.model.batch import Batch, View
+from cmtrace.model.encoding import csv_lines, event_lines
+from cmtrace.model.memo import Memo
+from cmtrace.model.text import endpoint, plural, printable
 from cmtrace.views import words
 from cmtrace.views.times import Times, local_date, today
 

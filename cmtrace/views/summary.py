@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from cmtrace.batch import Batch
 from cmtrace.events import Lost
+from cmtrace.model.batch import Batch
 from cmtrace.views.tables import Key, Layout, Row, cell, draw, in_order, key_getter, named
 
 DEFAULT_BY = ("comm", "event", "port", "ok", "cause")

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
-from cmtrace.batch import Batch, View
-from cmtrace.encoding import csv_lines, json_lines
 from cmtrace.events import FIELDS, Event, Reject
-from cmtrace.output import Output
-from cmtrace.text import printable
+from cmtrace.host.output import Output
+from cmtrace.model.batch import Batch, View
+from cmtrace.model.encoding import csv_lines, json_lines
+from cmtrace.model.text import printable
 from cmtrace.views.times import local_clock, local_date
 
 #: The values of the --by fields. None stands for the "other" row.
@@ -75,10 +75,12 @@ class Tables(View):
         output: Output,
         layout: Layout,
         aggregate: Callable[[Layout], Aggregate],
-        intervals: bool,
+        intervals: bool = False,
+        preface: str = "",
     ) -> None:
+        """`preface` goes before a table of text that has no time as its title."""
         self._output, self._layout, self._new = output, layout, aggregate
-        self._intervals = intervals
+        self._intervals, self._preface = intervals, preface
         self._aggregate = aggregate(layout)
         self._csv_columns = ["time"] * intervals + [*self._aggregate.columns()]
         if layout.format == "csv":
@@ -99,7 +101,7 @@ class Tables(View):
     def _print(self, when: str | None) -> None:
         rows = self._aggregate.rows()
         if self._layout.format == "text":
-            title = f"{local_date(when)} {local_clock(when)}\n" if when else ""
+            title = f"{local_date(when)} {local_clock(when)}\n" if when else self._preface
             self._output.print(title + self._aggregate.text(rows) + "\n" * self._intervals)
             return
         rows = [{"time": when} | row for row in rows] if when else rows
@@ -109,18 +111,3 @@ class Tables(View):
         marked = dict.fromkeys(self._layout.by, OTHER)
         rows = [row | marked if row.get("other") else row for row in rows]
         self._output.write(csv_lines([row[name] for name in self._csv_columns] for row in rows))
-
-
-class StreamThenTable(View):
-    """Every event, and then a table of those that have a cause."""
-
-    def __init__(self, output: Output, stream: View, table: Tables) -> None:
-        self._output, self._stream, self._table = output, stream, table
-
-    def add(self, batch: Batch) -> None:
-        self._stream.add(batch)
-        self._table.add(Batch([event for event in batch.events if event.cause]))
-
-    def finish(self) -> None:
-        self._output.print()
-        self._table.finish()

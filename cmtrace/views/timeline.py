@@ -5,16 +5,18 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
-from cmtrace.batch import Batch, View
-from cmtrace.encoding import event_objects, json_lines
 from cmtrace.events import Event, Message, State
-from cmtrace.matching import Test
-from cmtrace.output import Output
-from cmtrace.text import duration, endpoint, printable, process
+from cmtrace.host.output import Output
+from cmtrace.model.batch import Batch, View
+from cmtrace.model.encoding import event_objects, json_lines
+from cmtrace.model.filters import Filters, Group
+from cmtrace.model.matching import Test
+from cmtrace.model.text import duration, endpoint, printable, process
 from cmtrace.views import words
 from cmtrace.views.ladders import Ladder, Ladders
 from cmtrace.views.times import local_clock, local_date
 
+_PICKING: tuple[Group, ...] = ("kind", "outcome", "decoded")
 _SIDE, _GAP = 42, 21
 #: TCP's ordinary segments are not traced, but these changes happen only as one is sent.
 _SENT_WITH = {"SYN_SENT": "SYN", "FIN_WAIT1": "FIN", "LAST_ACK": "FIN"}
@@ -23,6 +25,12 @@ _SENT_WITH = {"SYN_SENT": "SYN", "FIN_WAIT1": "FIN", "LAST_ACK": "FIN"}
 class Drawing(Protocol):
     def draw(self, ladder: Ladder) -> None: ...
     def finish(self) -> None: ...
+
+
+def split_filters(filters: Filters) -> tuple[Filters, list[Test]]:
+    """The outcome filters pick whole connections, so the source must give all their events. Gives
+    the source's filters, and the tests of which one event of a connection must pass all."""
+    return filters.without(*_PICKING), filters.tests(*_PICKING)
 
 
 class Timeline(View):
@@ -54,7 +62,7 @@ class Timeline(View):
                 self._drawing.draw(ladder)
 
 
-def verdict(ladder: Ladder) -> Event | None:
+def telling_event(ladder: Ladder) -> Event | None:
     """The event that best says how the connection went."""
     events = [e for _, e in ladder.events() if e.event not in ("state", "message", "call")]
     worst_first = sorted(
@@ -129,7 +137,7 @@ class TextLadders:
                 offset, arrow = "", " " * _GAP
         if ladder.left_out:
             yield f"{ladder.left_out:,} more messages are left out"
-        if outcome := verdict(ladder):
+        if outcome := telling_event(ladder):
             said = f"verdict: {outcome.event} {words.result(outcome)}"
             said += f": {outcome.detail}" if outcome.detail else ""
             said += "; still open" if ladder.open_ends else ""
@@ -153,7 +161,7 @@ class JsonLadders:
         self._output = output
 
     def draw(self, ladder: Ladder) -> None:
-        outcome = verdict(ladder)
+        outcome = telling_event(ladder)
         row = {name: getattr(outcome, name, None) for name in ("ok", "errno", "cause", "detail")}
         row["clock_error_ns"] = ladder.clock_error_ns() or None
         row["events"] = event_objects([event for _, event in ladder.events()])

@@ -1,4 +1,4 @@
-"""--time-format."""
+"""The ways in which text shows an event's time: the choices of --time-format."""
 
 import time
 from datetime import datetime

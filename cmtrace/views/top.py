@@ -4,9 +4,9 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 
-from cmtrace.batch import Backlog, Batch, View
 from cmtrace.events import Lost
-from cmtrace.text import duration, endpoint, printable, process
+from cmtrace.model.batch import Backlog, Batch, View
+from cmtrace.model.text import duration, endpoint, printable, process
 from cmtrace.views.histogram import Histogram
 from cmtrace.views.screen import Screen, Section
 from cmtrace.views.tables import Key, cell, in_order, key_getter, named

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from cmtrace.events import TYPES, Accept, Call, Close, Connect, Event, Listen, Message, State
-from cmtrace.memo import Memo
-from cmtrace.text import duration, plural
+from cmtrace.model.memo import Memo
+from cmtrace.model.text import duration, plural
 
 PHASE_ORDER = ["socket", "bind", "resolve_addr", "resolve_route", "app", "route", "handshake"]
 PHASE_ORDER += ["wakeup", "setup", "runqueue", "accept_queue"]

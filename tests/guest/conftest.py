@@ -29,13 +29,14 @@ class Farm:
         self._stopped = False
 
     def start(self, chosen):
-        self._boots[chosen.name] = self._pool.submit(
-            self._run, chosen, self._folders.mktemp("boot")
-        )
+        if chosen.name not in self._boots:
+            folder = self._folders.mktemp("boot")
+            self._boots[chosen.name] = self._pool.submit(self._run, chosen, folder)
 
     def wait(self, chosen):
         """Gives the folder with the guest's log and results."""
         self._host_done.set()
+        self.start(chosen)
         return self._boots[chosen.name].result()
 
     def project(self, name):

@@ -4,11 +4,11 @@ An emulated guest would take minutes over them.
 """
 
 from cmtrace.events import KINDS
-from cmtrace.kernel import bcc, bcc_compiler
-from cmtrace.kernel.objects import open_object
-from cmtrace.kernel.session import CGROUP_NAME, owner_hooks
-from cmtrace.kernel.syscalls import MACHINE
+from cmtrace.host.syscalls import MACHINE
+from cmtrace.loader import bcc, bcc_compiler
+from cmtrace.loader.objects import open_object
 from cmtrace.rdma import hooks as rdma
+from cmtrace.session.session import CGROUP_NAME, owner_hooks
 from cmtrace.tcp import hooks as tcp
 
 _REACH = rdma.Reach(mad_layer=False, ids=False, rdma_cm=True)

@@ -5,8 +5,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from cmtrace.kernel import bcc
-from cmtrace.kernel.objects import open_object
+from cmtrace.causes import CAUSES
+from cmtrace.loader import bcc
+from cmtrace.loader.objects import open_object
 from tests.guest import matrix, precompile, project, systems
 from tests.guest.views import VIEWS, show
 
@@ -24,7 +25,7 @@ def test_bcc_compiles_against_another_releases_headers(farm, tmp_path, compiler,
         program = hooks[0].program
         request = bcc.compiler_request(open_object(name), [program])
         request = request.replace(str(project.REPOSITORY), systems.PROJECT)
-        script = ["-I", "cmtrace/kernel/bcc_compiler.py"]
+        script = ["-I", "cmtrace/loader/bcc_compiler.py"]
         answer = project.run_python(compiler, tmp_path, script, headers, input=request)
         assert len(json.loads(answer)[program]) > 1000
 
@@ -45,3 +46,10 @@ def test_the_suites_pass(farm, chosen):
         for view in VIEWS:
             assert show(view, results / "guest.jsonl.gz") == (results / view).read_text()
         assert '"proto":"rdma"' in (results / "summary").read_text()
+
+
+def test_a_scenario_in_a_guest_has_seen_each_cause(farm):
+    files = [farm.wait(chosen) / "results/causes" for chosen in matrix.CI]
+    seen = {line for file in files for line in file.read_text().splitlines()}
+    every = {f"{proto} {name}" for name, cause in CAUSES.items() for proto in cause.protocols}
+    assert every - seen == set()

@@ -9,8 +9,8 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from cmtrace.kernel.namespaces import CLONE_NEWNET, run_inside
-from cmtrace.kernel.syscalls import libc, syscall
+from cmtrace.host.namespaces import CLONE_NEWNET, run_inside
+from cmtrace.host.syscalls import libc, syscall
 from tests.conftest import IN_GUEST
 
 #: On a slow, busy machine, a tracer in a guest can take over two minutes to start.
@@ -116,7 +116,7 @@ def take(listener):
 
 
 def listen(address, port, backlog=128, protocol=0):
-    listener = socket.socket(_family(address), socket.SOCK_STREAM, protocol)
+    listener = socket.socket(family_of(address), socket.SOCK_STREAM, protocol)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.bind((address, port))
     listener.listen(backlog)
@@ -124,7 +124,7 @@ def listen(address, port, backlog=128, protocol=0):
 
 
 def connect(address, port, options=(), timeout=None, protocol=0):
-    connection = socket.socket(_family(address), socket.SOCK_STREAM, protocol)
+    connection = socket.socket(family_of(address), socket.SOCK_STREAM, protocol)
     try:
         for option in options:
             connection.setsockopt(*option)
@@ -136,7 +136,7 @@ def connect(address, port, options=(), timeout=None, protocol=0):
     return connection
 
 
-def _family(address):
+def family_of(address):
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 

@@ -4,7 +4,7 @@ import os
 from contextlib import contextmanager
 from pathlib import Path
 
-from cmtrace.kernel import cgroups
+from cmtrace.host import cgroups
 
 CONTAINER = "ab12" * 16
 POD = "0d5e3f1a-7c44-4b6e-9a10-2f8e6b1c9d07"

@@ -1,6 +1,9 @@
 """Bounded loads, for an actor to run."""
 
+import errno
+import resource
 import socket
+from collections import Counter
 from contextlib import ExitStack, suppress
 
 from tests.live.actors import connect, listen
@@ -55,3 +58,26 @@ def exchange(world, address, port, count):
     world.client.call(dial, address, port, count)
     world.server.result()
     return listener
+
+
+SOCKETS_IN_PROCESS = 5000
+_connecting = []
+
+
+def start_connects(address, port, count, timeout_s):
+    """Leaves them in flight, for end_connects(). Gives how many are."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (SOCKETS_IN_PROCESS + 100,) * 2)
+    for _ in range(count):
+        each = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        each.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_s * 1000)
+        if each.connect_ex((address, port)) == errno.EINPROGRESS:
+            _connecting.append(each)
+    return len(_connecting)
+
+
+def end_connects():
+    """Closes them, and counts their errors."""
+    errors = Counter(each.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) for each in _connecting)
+    while _connecting:
+        _connecting.pop().close()
+    return errors

@@ -55,14 +55,23 @@ class Peer:
     def accept(self):
         self._answer(_SYN | _ACK)
 
+    def collide(self, port, timestamp):
+        """Sends a SYN of its own, with the sequence number of the one that it last saw."""
+        (seq,) = struct.unpack_from("!4xI", self._frame, _ETHERNET + self._header_bytes)
+        options = struct.pack("!BBBBI4x", 1, 1, 8, 10, timestamp) if timestamp else b""
+        self._send_segment(999, port, seq, 0, _SYN, options)
+
     def prohibit(self):
         protocol, kind, code = (1, 3, 13) if self._ip == 4 else (58, 1, 1)
         self._send(protocol, struct.pack("!BB6x", kind, code) + self._frame[_ETHERNET:], 2)
 
     def _answer(self, flags):
         theirs, ours, seq = struct.unpack_from("!HHI", self._frame, _ETHERNET + self._header_bytes)
-        fields = (ours, theirs, 1000, (seq + 1) % 2**32, 5 << 4, flags, 65535)
-        self._send(socket.IPPROTO_TCP, struct.pack("!HHIIBBH4x", *fields), 16)
+        self._send_segment(ours, theirs, 1000, (seq + 1) % 2**32, flags)
+
+    def _send_segment(self, source, destination, seq, ack, flags, options=b""):
+        fields = (source, destination, seq, ack, (5 + len(options) // 4) << 4, flags, 65535)
+        self._send(socket.IPPROTO_TCP, struct.pack("!HHIIBBH4x", *fields) + options, 16)
 
     def _send(self, protocol, payload, checksum_at):
         addresses = ip_address(PEER[self._ip]).packed + ip_address(HERE[self._ip]).packed

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cmtrace.kernel import bcc
+from cmtrace.loader import bcc
 from tests.live import loads
 from tests.live.world import PORT, SERVER
 from tests.program import cmtrace, hiding

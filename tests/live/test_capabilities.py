@@ -12,7 +12,7 @@ import pytest
 
 import cmtrace
 from cmtrace.errors import Unavailable
-from cmtrace.kernel.syscalls import libc
+from cmtrace.host.syscalls import libc
 from cmtrace.rdma.host import LiveHost
 from tests import program
 from tests.live import loads

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from cmtrace import api
-from cmtrace.filters import parse_filters
-from cmtrace.options import Counting, Options
+from cmtrace.model.filters import parse_filters
+from cmtrace.model.options import Counting, Options
 from cmtrace.views.latency import Latency
 from cmtrace.views.tables import Layout
 from tests.live import loads

@@ -5,7 +5,7 @@ import socket
 from itertools import pairwise
 
 import cmtrace
-from cmtrace.kernel.syscalls import Bpf, bpf
+from cmtrace.loader.bpf import enable_statistics
 from tests.conftest import IN_GUEST
 from tests.live import actors
 from tests.live.world import PORT
@@ -27,7 +27,7 @@ def chatter(calls):
 def test_reads_and_writes_run_no_program(net, how):
     """The counts take in the whole host's connections and drops. Those can only add, so the work
     is done in parts, and the quietest part stands for each."""
-    statistics = bpf(Bpf.ENABLE_STATS, "I", 0)
+    statistics = enable_statistics()
     with cmtrace.trace(netns=net.near.inode, events="all", **how) as tracer:
         totals = [0]
         for _ in range(PARTS):

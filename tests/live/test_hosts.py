@@ -9,8 +9,9 @@ import pytest
 
 import cmtrace
 from cmtrace.errors import Unavailable
-from cmtrace.kernel import cgroups, hooks, objects, probes
-from cmtrace.kernel.btf import KERNEL_BTF
+from cmtrace.host import cgroups
+from cmtrace.loader import hooks, objects, probes
+from cmtrace.loader.btf import KERNEL_BTF
 from tests import program as command
 from tests.live import loads
 from tests.live.containers import CONTAINER
@@ -99,7 +100,7 @@ def test_a_refusal_by_the_verifier_is_one_line_that_calls_it_our_bug(program, tm
     code = next(code for name, _, code in functions(path) if name.startswith("inet_sock_set"))
     reads_no_register = bytes.fromhex("bf50000000000000")
     path.write_bytes(path.read_bytes().replace(code, reads_no_register + code[8:]))
-    script = "import sys, cmtrace.cli, cmtrace.kernel.objects as objects\n"
+    script = "import sys, cmtrace.cli, cmtrace.loader.objects as objects\n"
     script += f"objects.DIRECTORY = objects.Path({str(tmp_path)!r})\n"
     script += "cmtrace.cli.main(sys.argv[2:])"
     broken = {"prefix": ["env", f"TMPDIR={tmp_path}", sys.executable, "-c", script], "status": 1}

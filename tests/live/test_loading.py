@@ -7,11 +7,12 @@ from contextlib import closing
 import pytest
 
 from cmtrace.events import KINDS
-from cmtrace.filters import FilterOptions, parse_filters
-from cmtrace.kernel.session import CGROUP_NAME, Session
-from cmtrace.kernel.syscalls import MACHINE
-from cmtrace.options import Counting, Options
+from cmtrace.host.syscalls import MACHINE
+from cmtrace.model import filters
+from cmtrace.model.filters import parse_filters
+from cmtrace.model.options import Counting, Options
 from cmtrace.rdma import tracer as rdma
+from cmtrace.session.session import CGROUP_NAME, Session
 from cmtrace.tcp import tracer as tcp
 from tests.conftest import IN_GUEST
 from tests.live.containers import CONTAINER
@@ -53,9 +54,9 @@ SEED = int(os.getenv("LOAD_SEED", 1))
 COMBINATIONS = int(os.getenv("LOAD_COMBINATIONS", 6))
 
 
-def case(filters=(), options=(), events=None):
+def case(filtered=(), options=(), events=None):
     chosen = {name: value for each in options for name, value in OPTIONS[each].items()}
-    return {name: FILTERS[name] for name in filters} | {"events": events}, chosen
+    return {name: FILTERS[name] for name in filtered} | {"events": events}, chosen
 
 
 def combination(number):
@@ -69,7 +70,7 @@ def combination(number):
 
 CASES = {
     "default": case(),
-    **{name: case(filters=[name]) for name in FILTERS},
+    **{name: case(filtered=[name]) for name in FILTERS},
     **{name: case(options=[name]) for name in OPTIONS},
     **{f"only_{kind}": case(events=kind) for kind in KINDS},
     "top": case(options=["timing", "phases"]),
@@ -127,9 +128,9 @@ def modules():
 
 
 def test_it_loads(pytestconfig, protocol, name, engine, hooks, container_cgroup):
-    filters, options = CASES[name]
+    chosen, options = CASES[name]
     options = Options(engine=engine, buffer_size=1 << 16, max_connections=16, **options)
-    with closing(Session(parse_filters(filters), options)) as session:
+    with closing(Session(parse_filters(chosen), options)) as session:
         plans = [protocol.plan(session, kind) for kind in hooks.split("+")]
         assert all(plan.settings == plans[0].settings for plan in plans)
         programs = {hook.program: hook for plan in plans for hook in (CGROUP_NAME, *plan.hooks)}
@@ -140,4 +141,4 @@ def test_it_loads(pytestconfig, protocol, name, engine, hooks, container_cgroup)
 
 
 def test_no_filter_is_left_out():
-    assert {*FILTERS, *PYTHONS_FILTERS, "events"} == FilterOptions.__annotations__.keys()
+    assert {*FILTERS, *PYTHONS_FILTERS, "events"} == {row.name for row in filters.FILTERS}

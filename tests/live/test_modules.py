@@ -18,7 +18,7 @@ def wait_for_hook(tracer, target):
     def hooked():
         assert not [event for batch in tracer.source.pending() for event in batch.events]
         return any(
-            hook.target == target for each in tracer.source.tracers for hook in each.probes.attached
+            hook.target == target for each in tracer.source.session.probes for hook in each.attached
         )
 
     eventually(hooked, f"a hook on {target}")

@@ -12,6 +12,7 @@ import pytest
 from tests.live import loads
 from tests.live.world import PORT, SERVER, eventually
 from tests.program import cmtrace
+from tests.unit.released import describe, each_release
 
 pytestmark = pytest.mark.native
 
@@ -89,3 +90,9 @@ def test_a_scan_cannot_grow_the_labels_with_the_units_capabilities(net, program)
     assert "syscall" not in tracer.err.read_text()
     again = net.near.inside(lambda: cmtrace("serve", *program.scope, status=1))
     assert "127.0.0.1:9747 (Address already in use)" in again.stderr
+
+
+@each_release
+def test_the_released_metrics_keep_their_types_labels_and_buckets(net, release):
+    now = net.near.inside(describe.metrics)
+    assert {name: now.get(name) for name in release["metrics"]} == release["metrics"]

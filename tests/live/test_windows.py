@@ -6,7 +6,7 @@ import stat
 import pytest
 
 import cmtrace
-from cmtrace.control import send
+from cmtrace.run.control import send
 from tests.live import loads
 from tests.live.world import PORT
 from tests.program import cmtrace as run

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import CONFIRMED_CAUSES
 from tests.live.actors import PATIENCE_S, Actor
 
 PORT = 5432
@@ -74,6 +75,7 @@ def only(events, kind, **fields):
         for each in events
         if each.event == kind and all(getattr(each, name) == fields[name] for name in fields)
     ]
+    CONFIRMED_CAUSES.add((event.proto, event.cause))
     return event
 
 
@@ -154,5 +156,6 @@ class TracedWorld(World):
                 seen[event.role][brief(event)] += event.count
             if seen == wanted or time.monotonic() > deadline:
                 assert seen == wanted, "\n".join(map(str, events))
+                CONFIRMED_CAUSES.update((event.proto, event.cause) for event in events)
                 return events
             time.sleep(0.02)

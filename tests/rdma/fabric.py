@@ -6,7 +6,7 @@ import subprocess
 import zlib
 from pathlib import Path
 
-from cmtrace.kernel.namespaces import run_inside
+from cmtrace.host.namespaces import run_inside
 from tests.rdma import mads
 from tests.rdma.librdmacm import PATIENCE_S
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import cmtrace
-from cmtrace.rdma import demo
+from cmtrace.guide import rdma_demo
 from tests.guest.views import VIEWS, show
 from tests.live import loads
 from tests.live.program import Running
@@ -20,7 +20,7 @@ def test_record_holds_both_protocols(tmp_path):
     folder = Path(os.getenv("KEEP", tmp_path))
     path = folder / "guest.jsonl.gz"
     recorder = Running([CMTRACE, "record", "--pid", os.getpid(), "-o", path], tmp_path / "record")
-    demo.provoke()
+    rdma_demo.provoke()
     loads.churn(5432, 3)
     loads.knock("127.0.0.1", [81])
     recorder.stop()

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from cmtrace.rdma import demo
+from cmtrace.guide import rdma_demo
 from tests.live.actors import PATIENCE_S
 from tests.rdma.fabric import DEVICE, HERE, HERE_TOO, NETDEV
 from tests.rdma.librdmacm import Told, join
@@ -121,10 +121,10 @@ def test_bcc_follows_the_messages(new_id, keep, port):
 
 
 def test_the_demos_cases(trace):
-    assert demo.available()
+    assert rdma_demo.available()
     trace.catch_up()
     start = len(trace.events)
-    demo.provoke()
+    rdma_demo.provoke()
     trace.catch_up()
 
     events = [event for event in trace.events[start:] if event["comm"] == "rping"]

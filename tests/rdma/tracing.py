@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 import cmtrace
+from tests.conftest import CONFIRMED_CAUSES
 from tests.rdma.fabric import HERE
 from tests.rdma.librdmacm import PATIENCE_S, Id
 
@@ -46,6 +47,7 @@ class Trace:
             came = self._changed.wait_for(lambda: len(self.matching(**fields)) >= count, PATIENCE_S)
         assert not self._reading.done(), self._reading.exception()
         assert came, f"no {count} of {fields}; the last were {self.events[-6:]}"
+        CONFIRMED_CAUSES.update(pick(e, "proto", "cause") for e in self.matching(**fields))
         return self.matching(**fields)
 
     def catch_up(self):

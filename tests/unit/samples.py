@@ -1,7 +1,7 @@
 """Made-up events and recordings, for what lies after the kernel."""
 
-from cmtrace.encoding import event_lines
 from cmtrace.events import TYPES, format_time, make
+from cmtrace.model.encoding import event_lines
 from cmtrace.recording.files import Files
 from cmtrace.recording.header import Header
 

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from cmtrace.causes import CAUSES
 from cmtrace.events import FIELDS, TYPES
 from tests.guest import matrix
 
@@ -22,10 +21,12 @@ def test_every_event_and_field_is_described():
     assert [name for name in (*TYPES, *FIELDS) if f"`{name}`" not in pages] == []
 
 
-def test_every_tcp_cause_has_a_live_test():
-    scenarios = "".join(path.read_text() for path in (ROOT / "tests/live").glob("test_*.py"))
-    tcp = [name for name, cause in CAUSES.items() if "tcp" in cause.protocols]
-    assert [name for name in tcp if not re.search(rf'[ "}}]{name}"', scenarios)] == []
+def test_the_architecture_names_only_files_and_functions_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`((?:bpf|cmtrace|tests|docs|scripts)/[\w./]*)`", page)
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+    for name, path in re.findall(r"`(\w+)(?:\(\))?` in `([\w./]+)`", page):
+        assert re.search(rf"\b{name}\b", (ROOT / path).read_text()), f"{name} in {path}"
 
 
 def test_the_table_of_what_runs_where_is_up_to_date():

@@ -1,5 +1,5 @@
 import cmtrace
-from cmtrace.batch import Batch
+from cmtrace.model.batch import Batch
 from cmtrace.recording.files import Files
 from cmtrace.recording.header import Header
 from cmtrace.recording.recorder import FlightRecorder, Recorder

@@ -4,12 +4,14 @@ import struct
 
 import pytest
 
-from cmtrace.kernel.objects import DIRECTORY
+from cmtrace.loader.btf import Btf, Kind
+from cmtrace.loader.objects import DIRECTORY
 
 _FRAME_POINTER, _MOVE, _ADD, _FUNCTION, _SYMBOLS = 10, 0xBF, 0x07, 2, 2
+_ATOMICS, _CALL, _LAST_HELPER_OF_5_10, _GLOBAL = (0xC3, 0xDB), 0x85, 155, 1
 
 
-def functions(path):
+def functions(path, only_global=False):
     """The name, section's name and instructions of each."""
     elf = path.read_bytes()
     table, count, names = struct.unpack_from("<40xQ12xHH", elf)
@@ -20,7 +22,7 @@ def functions(path):
 
     _, _, start, size, strings = next(each for each in sections if each[1] == _SYMBOLS)
     for name, info, index, at, length in struct.iter_unpack("<IBxHQQ", elf[start : start + size]):
-        if info & 15 == _FUNCTION:
+        if info & 15 == _FUNCTION and (info >> 4 == _GLOBAL or not only_global):
             code = elf[sections[index][2] + at :][:length]
             yield text(strings, name), text(names, sections[index][0]), code
 
@@ -39,10 +41,34 @@ def frame_bytes(code):
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
 def test_an_entry_point_and_a_subprogram_fit_the_stack_together(machine):
     found = list(functions(DIRECTORY / f"tcp.{machine}.o"))
-    assert max(frame_bytes(code) for _, _, code in found) > 256
+    assert max(frame_bytes(code) for _, _, code in found) > 64  # the measure finds frames at all
     too_large = {
         name: frame_bytes(code)
         for name, section, code in found
-        if frame_bytes(code) > (128 if section == ".text" else 384)
+        if frame_bytes(code) > (128 if section == ".text" else 256)
     }
     assert too_large == {}
+
+
+@pytest.mark.parametrize("name", ["tcp.x86_64", "tcp.aarch64", "rdma.x86_64", "rdma.aarch64"])
+def test_no_instruction_or_helper_is_newer_than_linux_5_10(name):
+    code = b"".join(code for _, _, code in functions(DIRECTORY / f"{name}.o"))
+    instructions = list(struct.iter_unpack("<BBhi", code))
+    # Of the atomics, 5.10 has only the addition that gives no result: operation 0.
+    assert {operation for opcode, _, _, operation in instructions if opcode in _ATOMICS} == {0}
+    helpers = [n for opcode, source, _, n in instructions if opcode == _CALL and not source]
+    assert 0 < min(helpers) <= max(helpers) <= _LAST_HELPER_OF_5_10
+
+
+@pytest.mark.parametrize("name", ["tcp", "rdma"])
+def test_a_global_function_takes_only_numbers_as_linux_5_10_demands(name):
+    path = DIRECTORY / f"{name}.x86_64.o"
+    exported = {name for name, section, _ in functions(path, True) if section == ".text"}
+    types = Btf(path.read_bytes())._types
+    arguments = [
+        types[number]
+        for each in types
+        if each.kind == Kind.FUNC and each.name in exported
+        for number in types[each.size_or_target].words[1::2]
+    ]
+    assert arguments and {each.name for each in arguments} <= {"u32", "u64", "int"}

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from cmtrace import glossary
-from cmtrace.rdma import consumers, mad, verdicts, vocabulary
+from cmtrace.guide import explain
+from cmtrace.rdma import causes, consumers, mad, vocabulary
 from cmtrace.rdma.ends import End
 from tests.rdma import mads
 
@@ -40,7 +40,7 @@ def test_any_256_bytes_decode_or_are_unknown(raw, port):
     assert raw.endswith(message.private_data)
     assert (message.summary or "").isprintable()
     if message.name in ("REJ", "SIDR_REP") and message.refuses:
-        detail = verdicts.of_refusal(End(1, role="client", rport=port), message, sent=False).detail
+        detail = causes.of_refusal(End(1, role="client", rport=port), message, sent=False).detail
         assert detail.isascii()
         assert detail.isprintable()
 
@@ -100,12 +100,12 @@ def test_known_consumers_reasons(port, module, reject, words):
 
 def test_every_reject_reason_is_explained_by_number_and_name():
     for number in [*range(1, 34), 35]:
-        [entry] = glossary.lookup(f"rej {number}")
+        [entry] = explain.lookup(f"rej {number}")
         name = vocabulary.REJECT_REASONS[number].name
         assert entry.title.startswith(f"REJ {number} {name}")
         assert entry.check
-        assert entry in glossary.lookup(name)
-        assert entry in glossary.lookup(f"IB_CM_REJ_{name}")
+        assert entry in explain.lookup(name)
+        assert entry in explain.lookup(f"IB_CM_REJ_{name}")
 
 
 @pytest.mark.parametrize(
@@ -122,4 +122,4 @@ def test_every_reject_reason_is_explained_by_number_and_name():
     ],
 )
 def test_a_word_gives_each_of_its_meanings(word, titles):
-    assert [entry.title for entry in glossary.lookup(word)] == titles
+    assert [entry.title for entry in explain.lookup(word)] == titles

@@ -7,9 +7,9 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from cmtrace.rdma import mad
+from cmtrace.rdma.decode import HookRecord
 from cmtrace.rdma.ends import LINGER_NS
 from cmtrace.rdma.follower import Follower
-from cmtrace.rdma.sightings import Sighting
 from cmtrace.rdma.stopwatch import Stopwatch
 from tests.rdma import mads
 
@@ -30,7 +30,7 @@ def follow(steps, capacity=1000):
         sees_mad_layer=True,
     )
     for number, (site, raw, status) in enumerate(steps, 1):
-        follower.follow(Sighting(site, number, number, status=status, message=mad.decode(raw)))
+        follower.follow(HookRecord(site, number, number, status=status, message=mad.decode(raw)))
     return follower, counts
 
 

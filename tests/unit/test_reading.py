@@ -11,7 +11,7 @@ import warnings
 import pytest
 
 import cmtrace
-from cmtrace.encoding import event_lines
+from cmtrace.model.encoding import event_lines
 from tests.program import CMTRACE, rows
 from tests.program import cmtrace as run
 from tests.unit.samples import event, recording
@@ -79,7 +79,7 @@ def test_harmless_changes_change_nothing(whole, tmp_path, change):
         lambda line: b"\xff\0" + line,
         lambda line: line.replace(b"2026-03", b"2026-13"),
         lambda line: line.replace(b'"pid":7', b'"pid":"7"'),
-        lambda line: line.replace(b"connect", b"unheard"),
+        lambda line: line.replace(b"connect", b"con\x7fect"),
         lambda line: b'{"x":' + b"[" * 100_000,
     ],
 )
@@ -91,17 +91,28 @@ def test_a_damaged_line_is_named_and_the_rest_is_read(whole, damage):
     assert times(events) == times(EVENTS[::2]) and "line 3 is damaged" in said
 
 
+@pytest.mark.parametrize("with_header", [True, False])
+def test_an_event_of_a_newer_kind_is_counted_and_is_no_damage(whole, with_header):
+    header, *lines = whole.read_bytes().splitlines(keepends=True)
+    lines[0] = lines[2] = lines[0].replace(b'"connect"', b'"unheard_of","more":[1]')
+    whole.write_bytes(b"".join([header] * with_header + lines))
+    events, (said,) = read(whole)
+    assert times(events) == times(EVENTS[1:2])
+    assert "2 events of a kind that this release leaves out (unheard_of)" in said
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
         (b'{"format":"cmtrace","version":2,"host":[]}\n', "format version 2"),
         (b"time,event\n1,connect\n", "not a cmtrace recording"),
         (b'{"level":"info"}', "not a cmtrace recording"),
+        (b'{"time":"2026-03-01T14:02:11Z","event":"login"}\n', "not a cmtrace recording"),
         (b"\xd4\xc3\xb2\xa1" + bytes(range(256)), "not a cmtrace recording"),
         (event_lines(EVENTS) + b"x" * (1 << 20) + b"x\n", "line 4 is over 1 MiB"),
         (gzip.compress(bytes(1 << 26)), "line 1 is over 1 MiB"),
     ],
-    ids=["newer", "csv", "json", "pcap", "long", "bomb"],
+    ids=["newer", "csv", "json", "log", "pcap", "long", "bomb"],
 )
 def test_refusals(tmp_path, content, words):
     (tmp_path / "file").write_bytes(content)
@@ -157,7 +168,7 @@ def test_the_output_never_overwrites_the_input(whole):
 def test_reading_loads_nothing_of_the_kernel(whole):
     env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     imported = run("summary", "-r", whole, env=env).stderr
-    assert "cmtrace.views" in imported and "cmtrace.kernel" not in imported
+    assert "cmtrace.views" in imported and "cmtrace.loader" not in imported
 
 
 def test_a_long_read_shows_progress_on_a_terminal():

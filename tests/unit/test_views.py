@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from cmtrace.batch import Batch
+from cmtrace.model.batch import Batch
 from cmtrace.views.latency import Latency
 from cmtrace.views.screen import share_lines
 from cmtrace.views.summary import Summary

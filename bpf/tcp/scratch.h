@@ -1,0 +1,57 @@
+/* Where a program builds its record, which is too large for the BPF stack. */
+#pragma once
+#include "records.h"
+
+/* One program can interrupt another on a CPU, so each has a slot of its own. Before Linux 6.1 a
+ * tracepoint's program can also interrupt itself, and then takes the spare. */
+#define SCRATCH_SLOTS 32
+enum { SPARE_SLOT, SLOT_ORIGIN = __COUNTER__ };
+
+/* The key of a count: see output.h. */
+struct tally_key {
+	struct identity id;
+	u64 bucket_ns;
+	u32 phase;
+	u32 epoch;
+};
+
+struct scratch {
+	struct record record;
+	u8 margin[LARGEST_SECTION_BYTES]; /* the verifier assumes that any section may come last */
+	struct tally_key key;
+	u32 slot;
+	volatile u32 busy;
+};
+DEFINE_MAP(scratches, PERCPU_ARRAY, SCRATCH_SLOTS, u32, struct scratch);
+
+INLINE struct scratch *take_scratch(u32 slot)
+{
+	struct scratch *scratch = map_find(scratches, &slot);
+
+	if (scratch && scratch->busy) {
+		slot = SPARE_SLOT;
+		scratch = map_find(scratches, &slot);
+	}
+	if (!scratch || scratch->busy) {
+		COUNT(gaps);
+		return NULL;
+	}
+	scratch->busy = true;
+	asm volatile("" ::: "memory");
+	scratch->slot = slot;
+	return scratch;
+}
+
+/* For an entry point: runs the statement with a `record` to fill. Each use takes a slot. */
+#define WITH_RECORD(...)                                                      \
+	({                                                                    \
+		enum { slot_ = __COUNTER__ - SLOT_ORIGIN };                   \
+		_Static_assert(slot_ < SCRATCH_SLOTS, "raise SCRATCH_SLOTS"); \
+		struct scratch *scratch_ = take_scratch(slot_);               \
+		if (scratch_) {                                               \
+			struct record *record = &scratch_->record;            \
+			__VA_ARGS__;                                          \
+			asm volatile("" ::: "memory");                        \
+			scratch_->busy = false;                               \
+		}                                                             \
+	})

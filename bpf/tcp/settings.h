@@ -1,0 +1,28 @@
+/* What the loader tells the TCP programs alone. It is the member `tcp` of struct settings. */
+#pragma once
+#include "../engine.h"
+
+/* The kernel's numbers differ from version to version, so the loader looks each member's name up
+ * in enum skb_drop_reason. One that this kernel lacks gets a number that no drop has. */
+struct drop_reasons {
+	u32 not_specified;
+	u32 netfilter_drop;
+	u32 neigh_failed;
+	u32 otherhost;
+	u32 queue_purge;
+	u32 cpu_backlog;
+};
+
+struct tcp_settings {
+	struct drop_reasons drop_reasons;
+	u32 jiffy_ns;
+	s32 canary;    /* the bad argument by which the tracer marks calls of its own */
+	u8 call_hooks; /* something sees the socket calls return */
+	u8 phases;
+	u8 counting;   /* events are counted in a table, and not sent to the ring */
+	u8 timing;     /* their durations are counted too */
+};
+
+#define PROTOCOL_SETTINGS struct tcp_settings tcp
+#define DROP_REASON(name) SETTINGS.tcp.drop_reasons.name
+#define jiffies_to_ns(jiffies) ((u64)(jiffies) * SETTINGS.tcp.jiffy_ns)

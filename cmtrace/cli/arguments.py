@@ -1,0 +1,50 @@
+"""From the values that click gives for the shared options, to a request."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, cast
+
+import click
+from click.core import ParameterSource
+
+from cmtrace.errors import BadValue
+from cmtrace.events import DEFAULT_KINDS
+from cmtrace.model import values
+from cmtrace.model.filters import FILTERS, FilterOptions, parse_filters
+from cmtrace.model.options import Options
+from cmtrace.run.request import Request
+from cmtrace.views.tables import GROUPABLE
+
+_LIVE_ONLY = ["control", "paused", "ready_file"]
+_LIVE_ONLY += ["engine", "hooks", "buffer_size", "max_connections"]
+
+
+def parse_request(shared: Mapping[str, Any], kinds: Iterable[str] = DEFAULT_KINDS) -> Request:
+    """`kinds` are the events that the command shows without --events."""
+
+    def given(names: Iterable[str]) -> dict[str, Any]:
+        return {name: shared[name] for name in names if name in shared}
+
+    request = Request(
+        filters=parse_filters(cast(FilterOptions, given(row.name for row in FILTERS)), kinds),
+        options=Options(**given(Options.__struct_fields__)),
+        duration_ns=shared.get("duration"),
+        interval_ns=shared.get("interval"),
+        **given(Request.__struct_fields__),
+    )
+    source_of = click.get_current_context().get_parameter_source
+    for name in _LIVE_ONLY if request.read else ():
+        if source_of(name) == ParameterSource.COMMANDLINE:
+            raise BadValue("it applies to a live trace: leave it out, or --read", name)
+    request.check()
+    return request
+
+
+def parse_by(by: Sequence[str]) -> tuple[str, ...]:
+    return values.parse_list("by", partial(values.choice, choices=GROUPABLE, noun="a field"), by)
+
+
+def parse_sort(sort: str | None, columns: Sequence[str]) -> str:
+    """The first column is the default."""
+    parse = partial(values.choice, choices=columns, noun="a column")
+    return values.parse_option("sort", parse, (sort or columns[0]).removesuffix("_ns"))

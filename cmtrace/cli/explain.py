@@ -1,0 +1,43 @@
+"""`cmtrace explain`."""
+
+import click
+
+from cmtrace.causes import CAUSES
+from cmtrace.cli import options
+from cmtrace.cli.parsing import Command
+from cmtrace.errors import BadValue
+from cmtrace.host.output import Output
+from cmtrace.model.text import wrapped
+
+
+@click.command(cls=Command, context_settings={"ignore_unknown_options": True})
+@click.argument("what", nargs=-1, shell_complete=options.completing(CAUSES))
+def explain(what: tuple[str, ...]) -> None:
+    """Explain a cause, errno, state or reject reason.
+
+    It says what the word means, and what to check. Alone, it lists the causes.
+
+    \b
+    Examples:
+      cmtrace explain no_listener
+      cmtrace explain ECONNREFUSED
+      cmtrace explain rej 28
+    """
+    from difflib import get_close_matches
+
+    from cmtrace.guide.explain import lookup
+
+    output, asked = Output(), " ".join(what)
+    if not what:
+        for cause in CAUSES.values():
+            output.print(wrapped(cause.meaning, f"{cause.name:20}"))
+        return
+    if not (entries := lookup(asked)):
+        close = get_close_matches(asked.lower(), CAUSES, n=1)
+        hint = f"did you mean {close[0]}?" if close else "`cmtrace explain` lists the causes"
+        raise BadValue(f"{asked!r} is not a cause, errno, state or reject reason: {hint}")
+    for index, entry in enumerate(entries):
+        output.print("\n" * bool(index) + output.paint(entry.title, "bold"))
+        output.print(wrapped(entry.meaning, "  Means: "))
+        if entry.check:
+            output.print(wrapped(entry.check, "  Check: "))

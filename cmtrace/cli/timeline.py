@@ -1,0 +1,48 @@
+"""`cmtrace timeline`."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cmtrace.cli import options
+from cmtrace.cli.arguments import parse_request
+from cmtrace.cli.options import LIVE_OR_RECORDED
+from cmtrace.cli.parsing import Tracing
+from cmtrace.events import KINDS
+from cmtrace.host.output import Output
+from cmtrace.model.batch import View
+from cmtrace.run.feed import run
+
+if TYPE_CHECKING:
+    from cmtrace.recording.replay import Replay
+    from cmtrace.session.live import Live
+
+
+@click.command(cls=Tracing, params=[*LIVE_OR_RECORDED, *options.output("text", "json", "perfetto")])
+def timeline(**shared: Any) -> None:
+    """Draw each connection as a ladder, with both its ends.
+
+    The outcome filters pick connections, and all the events of those are shown.
+
+    \b
+    Examples:
+      sudo cmtrace timeline --port 5432 --problems
+      cmtrace timeline -r client.jsonl -r server.jsonl --failed
+      cmtrace timeline -r run.jsonl --format perfetto -o run.trace.json
+    """
+    from cmtrace.views.perfetto import Perfetto
+    from cmtrace.views.timeline import Drawing, JsonLadders, TextLadders, Timeline, split_filters
+
+    request = parse_request(shared, KINDS)
+    shows_phases = bool(request.options.phases)
+    filters, picks = split_filters(request.filters)
+    request = request.but(filters=filters).with_phases()
+
+    def make_view(source: "Live | Replay") -> View:
+        output = Output(request.output)
+        drawing: Drawing = TextLadders(output, shows_phases)
+        if request.format != "text":
+            drawing = JsonLadders(output) if request.format == "json" else Perfetto(output)
+        return Timeline(drawing, picks, live=not request.read, several_clocks=source.runs > 1)
+
+    run(request, make_view)

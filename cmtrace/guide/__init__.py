@@ -1,0 +1,1 @@
+"""What helps a user on their way: doctor, explain and demo."""

@@ -1,0 +1,1 @@
+"""This host, as a program without BPF sees it: processes, cgroups, namespaces and sockets."""

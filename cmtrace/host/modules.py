@@ -1,0 +1,36 @@
+"""Kernel modules, which may come and go while a trace runs."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+_MODULES = Path("/sys/module")
+
+
+def instance(name: str) -> int | None:
+    """A number that differs for each time that the module is loaded. None until it is ready."""
+    try:
+        number = (_MODULES / name).stat().st_ino
+        state = _MODULES / name / "initstate"  # one that is built in has none
+        return number if not state.exists() or state.read_text() == "live\n" else None
+    except OSError:
+        return None
+
+
+def listed_built_in(name: str) -> bool:
+    """By the kernel package's own list, which a container usually lacks."""
+    try:
+        return (
+            f"/{name}.ko" in Path("/lib/modules", os.uname().release, "modules.builtin").read_text()
+        )
+    except OSError:
+        return False
+
+
+class Arrivals:
+    def __init__(self, names: Iterable[str]) -> None:
+        self._known = {name: instance(name) for name in names}
+
+    def since_last_look(self) -> list[str]:
+        earlier, self._known = self._known, {name: instance(name) for name in self._known}
+        return [name for name, now in self._known.items() if now and now != earlier[name]]

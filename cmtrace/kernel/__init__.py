@@ -1,1 +1,0 @@
-"""Loads, attaches and reads BPF programs. Knows no protocol."""

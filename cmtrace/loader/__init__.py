@@ -1,0 +1,1 @@
+"""Loads, attaches and reads BPF programs. It knows no protocol and no filter."""

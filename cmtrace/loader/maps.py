@@ -1,0 +1,109 @@
+"""BPF maps. We make them, not the engine, so that objects and engines can share them."""
+
+import ctypes
+import errno
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from ctypes import create_string_buffer
+from typing import Any
+
+from cmtrace.loader.bpf import Bpf, MapBatch, MapCreate, MapElement, bpf, object_name
+from cmtrace.loader.btf import CType, MapDefinition
+
+HASH, ARRAY, LPM_TRIE = 1, 2, 11
+NO_PREALLOC, READ_ONLY_FOR_PROGRAMS, MMAPABLE = 1, 1 << 7, 1 << 10
+_NOEXIST = 1
+_BATCH = 512
+
+
+def _size(ctype: CType) -> int:
+    return ctypes.sizeof(ctype) if ctype else 0
+
+
+def _encode(ctype: CType, item: Any) -> bytes:
+    return bytes(ctype(item) if isinstance(item, int) else item).ljust(_size(ctype), b"\0")
+
+
+def _decode(ctype: CType, raw: Any, index: int = 0) -> Any:
+    item = ctype.from_buffer_copy(raw, index * _size(ctype))
+    return item if isinstance(item, ctypes.Structure) else item.value
+
+
+class Map:
+    """Keys and values are numbers or ctypes structs; bytes will do for a struct."""
+
+    def __init__(self, name: str, definition: MapDefinition, flags: int = 0) -> None:
+        map_type, self.capacity, self.key, self.value = definition
+        request = MapCreate(
+            map_name=object_name(name),
+            map_type=map_type,
+            key_size=_size(self.key),
+            value_size=_size(self.value),
+            max_entries=self.capacity,
+            map_flags=flags,
+        )
+        self.fd = bpf(Bpf.MAP_CREATE, request)
+
+    def get(self, key: Any) -> Any:
+        value = create_string_buffer(_size(self.value))
+        try:
+            bpf(Bpf.MAP_LOOKUP_ELEM, self._element(key, value=value))
+        except FileNotFoundError:
+            return None
+        return _decode(self.value, value)
+
+    def store(self, key: Any, value: Any, *, replace: bool = True) -> bool:
+        """Gives False if the map is full."""
+        raw = create_string_buffer(_encode(self.value, value))
+        request = self._element(key, value=raw, flags=0 if replace else _NOEXIST)
+        try:
+            bpf(Bpf.MAP_UPDATE_ELEM, request)
+        except OSError as error:
+            if error.errno not in (errno.EEXIST, errno.E2BIG, errno.ENOSPC, errno.ENOMEM):
+                raise
+            return error.errno == errno.EEXIST
+        return True
+
+    def delete(self, key: Any) -> None:
+        with suppress(FileNotFoundError):
+            bpf(Bpf.MAP_DELETE_ELEM, self._element(key))
+
+    def is_empty(self) -> bool:
+        first_key = create_string_buffer(_size(self.key))
+        try:
+            bpf(Bpf.MAP_GET_NEXT_KEY, MapElement(map_fd=self.fd, value=first_key))
+        except FileNotFoundError:
+            return True
+        return False
+
+    def items(self) -> Iterator[tuple[Any, Any]]:
+        """It is safe to delete entries meanwhile."""
+        keys = create_string_buffer(_BATCH * _size(self.key))
+        values = create_string_buffer(_BATCH * _size(self.value))
+        position, more = create_string_buffer(8), True
+        request = MapBatch(map_fd=self.fd, out_batch=position, keys=keys, values=values)
+        while more:
+            request.count = _BATCH
+            try:
+                bpf(Bpf.MAP_LOOKUP_BATCH, request)
+            except FileNotFoundError:
+                more = False
+            request.in_batch = position
+            for index in range(request.count):
+                yield _decode(self.key, keys, index), _decode(self.value, values, index)
+
+    def freeze(self) -> None:
+        bpf(Bpf.MAP_FREEZE, MapElement(map_fd=self.fd))
+
+    def shared_value(self) -> tuple[Any, mmap.mmap]:
+        """The first value of an MMAPABLE array, in place, and the mapping that holds it."""
+        memory = mmap.mmap(self.fd, mmap.PAGESIZE)
+        return self.value.from_buffer(memory), memory
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def _element(self, key: Any, **more: object) -> Any:
+        return MapElement(map_fd=self.fd, key=_encode(self.key, key), **more)

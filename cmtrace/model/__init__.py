@@ -1,0 +1,1 @@
+"""What every layer speaks of: batches, options, filters, and values as users type and read them."""

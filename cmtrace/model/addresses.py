@@ -1,0 +1,12 @@
+"""Addresses as the programs hold them: IPv6, or IPv4 mapped into it."""
+
+import socket
+
+IPV4_MAPPED = bytes(10) + b"\xff\xff"
+UNKNOWN_ADDRESS = b"\xff" * 16
+
+
+def address_text(raw: bytes) -> str | None:
+    if raw.startswith(IPV4_MAPPED):
+        return socket.inet_ntop(socket.AF_INET, raw[12:])
+    return None if raw == UNKNOWN_ADDRESS else socket.inet_ntop(socket.AF_INET6, raw)

@@ -1,0 +1,55 @@
+"""How a live trace is taken, as opposed to what it shows."""
+
+import mmap
+
+import msgspec
+
+from cmtrace.errors import BadValue
+from cmtrace.model import values
+
+ENGINES = ("auto", "libbpf", "bcc")
+HOOKS = ("auto", "fentry", "kprobe", "syscall", "tracepoint")
+#: The fields by which the kernel can count.
+COUNTABLE = frozenset(
+    {"event", "proto", "host", "role", "port", "netns", "laddr", "lport", "raddr", "rport"}
+    | {"pid", "comm", "uid", "cgroup", "container", "pod_uid"}
+    | {"ok", "errno", "cause", "closed_by", "old_state", "new_state", "message", "direction"}
+)
+_LARGEST_RING = 1 << 30
+
+
+def ring_size(text: str) -> int:
+    """The kernel takes a power of two, and no less than a page."""
+    size = values.size(text)
+    if not mmap.PAGESIZE <= size <= _LARGEST_RING:
+        raise BadValue(f"{text!r} is out of range: give {mmap.PAGESIZE >> 10}K to 1G")
+    return 1 << (size - 1).bit_length()
+
+
+class Counting(msgspec.Struct, frozen=True):
+    """Asks the kernel to count events instead of sending each one."""
+
+    #: The event fields that the view groups by. The outcome's fields are always kept.
+    fields: tuple[str, ...]
+    timing: bool = False
+    #: The table's capacity. It is emptied each second.
+    rows: int = 1 << 15
+
+
+class Options(msgspec.Struct, frozen=True):
+    engine: str = "auto"
+    hooks: str = "auto"
+    #: Whether "auto" may fall back to syscall tracepoints, which slow the whole host.
+    interactive: bool = True
+    buffer_size: int = 8 << 20
+    max_connections: int = 1 << 18
+    #: None asks for phases where the hooks allow; True insists.
+    phases: bool | None = False
+    private_data: bool = False
+    #: Whether events name their owner's ancestors, so that --pid works on a recording.
+    ancestors: bool = False
+    paused: bool = False
+    counting: Counting | None = None
+
+    def but(self, **changes: object) -> "Options":
+        return msgspec.structs.replace(self, **changes)

@@ -1,0 +1,36 @@
+"""Offers RDMA to live traces. Most hosts have none, so the rest is imported only when needed."""
+
+from cmtrace.host import modules
+from cmtrace.rdma.modules import MODULES, built_in
+from cmtrace.session.protocols import Protocol, register
+from cmtrace.session.session import Plan, Session
+from cmtrace.session.tracer import Tracer
+
+
+def _start(session: Session) -> list[Tracer]:
+    from cmtrace.rdma.tracer import RdmaTracer
+
+    return [RdmaTracer(session)]
+
+
+def _plan(session: Session, choice: str) -> Plan:
+    from cmtrace.rdma.tracer import plan
+
+    return plan(session, choice)
+
+
+def _present(session: Session) -> bool:
+    return bool(modules.instance("ib_cm")) or built_in(session, "ib_cm")
+
+
+register(
+    Protocol(
+        "rdma",
+        _start,
+        _plan,
+        modules=MODULES,
+        brought_by="ib_cm",
+        present=_present,
+        own_filters=("device",),
+    )
+)

@@ -1,0 +1,1 @@
+"""One run of a command: its request, signals, child process, control socket and banner."""

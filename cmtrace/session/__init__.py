@@ -1,0 +1,1 @@
+"""One live trace: its maps, kernel filters and owners, and what a protocol must offer it."""

@@ -1,0 +1,277 @@
+"""What the protocols of one live trace share: the engine, the maps, the filters and the switch."""
+
+import errno
+import mmap
+import os
+import re
+import resource
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import cached_property
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
+
+from cmtrace.errors import ProbeBug, Unavailable
+from cmtrace.host import cgroups, privileges
+from cmtrace.loader import maps, verifier
+from cmtrace.loader.bpf import wait_for_running_programs
+from cmtrace.loader.btf import Btf, MapDefinition, filled
+from cmtrace.loader.hooks import Hook
+from cmtrace.loader.kernel_types import KernelTypes
+from cmtrace.loader.libbpf import Libbpf
+from cmtrace.loader.maps import Map
+from cmtrace.loader.objects import BpfObject, Engine
+from cmtrace.loader.probes import Probes
+from cmtrace.model.filters import Filters
+from cmtrace.model.options import Options
+from cmtrace.session.clock import Clock
+from cmtrace.session.owners import Owners
+from cmtrace.session.selection import Selection
+
+T = TypeVar("T")
+CGROUP_NAME = Hook("request", "cgroup_name")
+_INITIAL_PID_NAMESPACE = 0xEFFFFFFC
+_POSSIBLE_CPUS = Path("/sys/devices/system/cpu/possible")
+#: What a trace reads of struct session even if it loads no program.
+_POLLED_STATE = ("enabled", "lost", "untracked", "lost_evidence", "rescued", "gaps")
+
+
+class Plan(NamedTuple):
+    """What a protocol loads, for one choice of --hooks."""
+
+    source: BpfObject
+    #: In the order of attaching.
+    hooks: Sequence[Hook]
+    #: Overrides maps' capacities.
+    sizes: Mapping[str, int]
+    #: The protocol's own member of struct settings, if it has one.
+    settings: Mapping[str, Any]
+
+
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+
+
+def _bcc(tell: Callable[[str], None]) -> Engine:
+    from cmtrace.loader.bcc import Bcc
+
+    return Bcc(tell)
+
+
+def _open_engine(name: str, tell: Callable[[str], None]) -> Engine:
+    if name != "auto":
+        return _bcc(tell) if name == "bcc" else Libbpf()
+    try:
+        return Libbpf()
+    except Unavailable as no_libbpf:
+        try:
+            engine = _bcc(tell)
+        except Unavailable as no_bcc:
+            remedy = f"{no_libbpf.remedy}; or for BCC, {no_bcc.remedy}"
+            raise Unavailable(no_libbpf.reason, remedy) from None
+        tell(f"using BCC, as libbpf is unavailable ({no_libbpf.reason})")
+        return engine
+
+
+def owner_hooks(follow_pids: bool) -> list[Hook]:
+    without = "the names of short-lived cgroups"
+    hooks = [Hook("tracepoint", name, without) for name in ("cgroup_mkdir", "cgroup_rmdir")]
+    if follow_pids:
+        hooks += [Hook("tracepoint", f"sched_process_{name}") for name in ("exit", "fork")]
+    return hooks + [CGROUP_NAME] * cgroups.in_private_namespace()
+
+
+class Session:
+    #: This exists once programs have been loaded.
+    owners: Owners
+
+    def __init__(
+        self, filters: Filters, options: Options, tell: Callable[[str], None] = lambda _: None
+    ) -> None:
+        """`tell` is given what the user should hear at once, as they would wonder at the wait."""
+        self.filters, self.options = filters, options
+        self.selection = Selection(filters)
+        self._tell = tell
+        #: Why the hooks are not the usual ones.
+        self.notes: list[str] = []
+        #: The struct session of bpf/session.h, in place once programs are loaded.
+        self.state: Any = SimpleNamespace(**dict.fromkeys(_POLLED_STATE, 0))
+        self.kernel_types = KernelTypes()
+        self.clock = Clock()
+        self.maps: dict[str, Map] = {}
+        self.probes: list[Probes] = []
+        #: The choices of --hooks that no protocol can use.
+        self._refused: dict[str, Unavailable] = {}
+        self._state_memory: mmap.mmap | None = None
+        self._cgroup_paths = cgroups.Paths()
+
+    @cached_property
+    def engine(self) -> Engine:
+        """Raises Unavailable if no program can be loaded. A tracer that only polls never asks."""
+        privileges.require()
+        if _release() < (5, 11):  # before that, maps and programs count as locked memory
+            with suppress(ValueError):
+                resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
+        verifier.require_features()
+        return _open_engine(self.options.engine, self._tell)
+
+    @cached_property
+    def _allocates_on_demand(self) -> bool:
+        """Before Linux 6.1 had this allocator, a tracing program's maps had to be preallocated."""
+        return _release() >= (6, 1) or self.kernel_types.has_struct("bpf_mem_alloc")
+
+    def first_that_works(self, choices: Sequence[str], attempt: Callable[[str], T]) -> T:
+        """Tries each choice of --hooks for real. If none works, a bug of ours is the error to
+        raise, or else the last one's."""
+        engine = self.engine
+        errors: dict[str, Unavailable] = {}
+        bugs: dict[str, ProbeBug] = {}
+        for choice in choices:
+            try:
+                self._require(engine, choice)
+                result = attempt(choice)
+            except ProbeBug as error:
+                bugs[choice] = error
+            except Unavailable as error:
+                errors[choice] = error
+            else:
+                self.notes += [f"{name} hooks are not used: {bug}" for name, bug in bugs.items()]
+                return result
+        raise [*errors.values(), *bugs.values()][-1]
+
+    def load(self, plan: Plan) -> Probes:
+        """Loads the plan's programs, and attaches them."""
+        first = not self.probes
+        shared = owner_hooks(bool(self.filters.pid)) if first else []
+        probes = self._prepare(plan)
+        self.probes.append(probes)
+        try:
+            probes.load([*shared, *plan.hooks])
+            probes.attach(shared)
+            if CGROUP_NAME in shared:
+                self._cgroup_paths.anchor(self._own_cgroup_on_host(probes))
+            if first:
+                self.selection.write(self._cgroup_paths)
+            probes.attach(plan.hooks)
+        except BaseException:
+            self.unload(probes)
+            raise
+        return probes
+
+    def unload(self, probes: Probes) -> None:
+        self.probes.remove(probes)
+        probes.close()
+
+    def verify(self, plan: Plan) -> None:
+        """Has the verifier judge the plan's programs, and attaches none."""
+        with closing(self._prepare(plan)) as probes:
+            probes.load([*owner_hooks(bool(self.filters.pid)), *plan.hooks])
+
+    def turn_epoch(self) -> int:
+        """Has the programs write other entries of their tables. Gives the epoch that ended."""
+        ended: int = self.state.epoch
+        self.state.epoch = ended + 1
+        wait_for_running_programs()
+        return ended
+
+    def counted_skips(self) -> int:
+        """The runs that the kernel says it skipped, less those that a stand-in made up for."""
+        runs = {hook: each for probes in self.probes for hook, each in probes.runs().items()}
+        covered = {hook.target for hook in runs if hook.stand_in}
+        missed = {hook: each.missed for hook, each in runs.items() if not hook.stand_in}
+        rescuable = sum(count for hook, count in missed.items() if hook.target in covered)
+        return sum(missed.values()) - min(rescuable, int(self.state.rescued))
+
+    def missed_runs(self) -> int:
+        """How often the kernel skipped a program, at least. It counts only some skips, and only
+        some leave a gap in a socket's states; one that does both must not count twice."""
+        return max(self.counted_skips(), int(self.state.gaps))
+
+    def close(self) -> None:
+        self.kernel_types.release()
+        for probes in self.probes:
+            probes.close()
+        if self._state_memory:
+            self.state = type(self.state).from_buffer_copy(self.state)
+            self._state_memory.close()
+            self._state_memory = None
+        while self.maps:
+            self.maps.popitem()[1].close()
+
+    def _require(self, engine: Engine, choice: str) -> None:
+        if choice in self._refused:
+            raise self._refused[choice]
+        try:
+            engine.require(choice)
+        except Unavailable as error:
+            self._refused[choice] = error
+            raise
+
+    def _prepare(self, plan: Plan) -> Probes:
+        engine = self.engine
+        source, sizes = plan.source, self._shared_sizes() | dict(plan.sizes)
+        used = {
+            name: self._make_map(
+                name, definition._replace(entries=sizes.get(name, definition.entries))
+            )
+            for name, definition in source.types.maps().items()
+        }
+        if not self._state_memory:
+            polled = vars(self.state)
+            self.state, self._state_memory = self.maps["session"].shared_value()
+            for name, value in polled.items():
+                setattr(self.state, name, value)
+            self.owners = Owners(
+                source.types, self.maps, self._cgroup_paths, self.options.ancestors
+            )
+            self.selection.bind(source.types, self.maps, self.owners)
+        settings = self._settings(source.types) | dict(plan.settings)
+        constants = filled(source.types.struct("settings"), settings)
+        self.kernel_types.release()  # libbpf reads its own copy as it loads
+        return Probes(lambda hooks: engine.load(source, hooks, used, bytes(constants)))
+
+    def _own_cgroup_on_host(self, probes: Probes) -> str:
+        names, path = self.maps["cgroup_paths"], b""
+        probes.request(CGROUP_NAME, 0)
+        while parent := self.state.answer:
+            path = b"/" + bytes(names.get(0)).partition(b"\0")[0] + path
+            probes.request(CGROUP_NAME, parent)
+        names.delete(0)
+        return os.fsdecode(path) or "/"
+
+    def _shared_sizes(self) -> dict[str, int]:
+        needed = {
+            "followed": self.filters.pid,
+            "cgroup_matches": self.filters.cgroup or self.filters.container,
+            "lineages": self.options.ancestors,
+        }
+        return {name: 1 for name, need in needed.items() if not need}
+
+    def _make_map(self, name: str, definition: MapDefinition) -> Map:
+        if name in self.maps:
+            return self.maps[name]
+        flags = maps.MMAPABLE if name == "session" else 0
+        if definition.map_type == maps.LPM_TRIE or (
+            definition.map_type == maps.HASH and self._allocates_on_demand
+        ):
+            flags = maps.NO_PREALLOC
+        try:
+            self.maps[name] = Map(name, definition, flags)
+        except OSError as error:
+            reason = f"cannot make the BPF map {name} ({error.strerror})"
+            if error.errno in (errno.ENOMEM, errno.E2BIG):
+                raise Unavailable(reason, "lower --buffer-size or --max-connections") from None
+            if error.errno == errno.EINVAL:
+                raise Unavailable(reason, "use Linux 5.10 or later") from None
+            raise Unavailable("needs root", f"{reason}; a container must be privileged") from None
+        return self.maps[name]
+
+    def _settings(self, types: Btf) -> dict[str, Any]:
+        pid_namespace = Path("/proc/self/ns/pid").stat().st_ino
+        return self.selection.settings(types) | {
+            "pid_namespace": 0 if pid_namespace == _INITIAL_PID_NAMESPACE else pid_namespace,
+            "cpus": int(re.findall(r"\d+", _POSSIBLE_CPUS.read_text())[-1]) + 1,
+            "ring_bytes": self.options.buffer_size,
+            "ancestors": self.options.ancestors,
+        }

@@ -1,0 +1,124 @@
+"""The facts of one failure, and the phrases that the sentences about it are made of."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cmtrace.events import NS_PER_S, Event
+from cmtrace.model.text import duration, endpoint, plural, process
+from cmtrace.session.owners import Owner
+from cmtrace.tcp.listeners import Listener
+from cmtrace.tcp.outcome import Outcome
+
+LONG_SILENCE_NS = NS_PER_S
+_ICMP_NAMES = {
+    4: {
+        (3, 0): "network unreachable",
+        (3, 1): "host unreachable",
+        (3, 2): "protocol unreachable",
+        (3, 3): "port unreachable",
+        (3, 9): "network prohibited",
+        (3, 10): "host prohibited",
+        (3, 13): "administratively prohibited",
+        (11, 0): "time exceeded",
+    },
+    6: {
+        (1, 0): "no route",
+        (1, 1): "administratively prohibited",
+        (1, 3): "address unreachable",
+        (1, 4): "port unreachable",
+        (1, 5): "source address failed policy",
+        (1, 6): "reject route",
+        (3, 0): "time exceeded",
+    },
+}
+
+
+class Case(NamedTuple):
+    event: Event
+    outcome: Outcome
+    #: The record's sections, under the names of their structs in bpf/tcp.
+    sections: Mapping[str, Any]
+    #: On the monotonic clock, as the listeners' times are.
+    time_ns: int = 0
+    #: Those on the port in question, also the recently closed.
+    listeners: Sequence[Listener] = ()
+
+    @property
+    def here(self) -> str:
+        return endpoint(self.event.laddr, self.event.lport)
+
+    @property
+    def there(self) -> str:
+        return endpoint(self.event.raddr, self.event.rport)
+
+    @property
+    def call(self) -> str:
+        return "bind" if self.outcome.has("in_bind") else self.event.event
+
+    @property
+    def run_there(self) -> str:
+        port = f" --port {self.event.port}" if self.event.port else ""
+        return f"run `cmtrace{port}` on {self.event.raddr}"
+
+    @property
+    def retries(self) -> int:
+        return getattr(self.event, "retries", None) or 0
+
+    @property
+    def syns(self) -> str:
+        return plural(self.retries + 1, "SYN")
+
+    @property
+    def target(self) -> str:
+        """Where the packet was going when it was dropped, which DNAT may have changed."""
+        event, to = self.event, self.sections.get("destination")
+        server = self.here if event.role == "server" else self.there
+        if not to or self.outcome.has("drop_of_reply") or event.count > 1:
+            return server
+        found = endpoint(to.address, to.port)
+        return server if found == server else f"{found} (after DNAT)"
+
+    @property
+    def packet(self) -> str:
+        which = "the SYN-ACK from" if self.outcome.has("drop_of_reply") else "the SYN to"
+        return f"{which} {self.target}"
+
+    @property
+    def where(self) -> str:
+        return "as it arrived" if self.outcome.has("drop_inbound") else "on its way out"
+
+    @property
+    def icmp(self) -> str:
+        if not (icmp := self.sections.get("icmp_error")):
+            return "an ICMP error"
+        version = 6 if ":" in (self.event.raddr or self.event.laddr or "") else 4
+        name = _ICMP_NAMES[version].get((icmp.type, icmp.code), "error")
+        sender = "" if icmp.sender == "::" else f" from {icmp.sender}"
+        return f"ICMP {name} (type {icmp.type}, code {icmp.code}){sender}"
+
+    @property
+    def earlier_drops(self) -> str:
+        if not (earlier := self.sections.get("earlier_drops")):
+            return ""
+        packets = plural(earlier.drops, "earlier packet")
+        return f"; this host dropped {packets} of it ({earlier.reason or 'a full queue'})"
+
+    @property
+    def silence(self) -> str:
+        idle_ns = self.sections["totals"].idle_ns
+        return f" after {duration(idle_ns)} of silence" if idle_ns >= LONG_SILENCE_NS else ""
+
+    @property
+    def dropped_here(self) -> str:
+        return f"; this host dropped its packets ({self.outcome.drop})" if self.outcome.drop else ""
+
+    def amount(self, total: str) -> str:
+        """One of a close's counts of bytes."""
+        return plural(getattr(self.sections["totals"], total), "byte")
+
+    def open_listeners(self) -> list[Listener]:
+        return [each for each in self.listeners if each.open_at(self.time_ns)]
+
+
+def who(owner: Owner) -> str:
+    return f" ({process(owner.comm, owner.pid)})" if owner.comm else ""

@@ -1,0 +1,53 @@
+"""What a record says has happened: struct outcome of bpf/tcp/records.h, with names for numbers."""
+
+import errno
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cmtrace.loader.btf import Btf
+
+
+class Outcome(NamedTuple):
+    kind: str
+    #: Every name of the C's DEFINE_EVIDENCE, in lower case, so that a misspelt one is an error.
+    evidence: Mapping[str, bool]
+    error: str | None = None
+    #: The kernel's reason for dropping a packet, without its prefix. Empty if none was dropped.
+    drop: str = ""
+    role: str | None = None
+    segment: str | None = None
+    old_state: str | None = None
+    new_state: str | None = None
+    port: int | None = None
+
+    def has(self, evidence: str) -> bool:
+        return self.evidence[evidence]
+
+
+class OutcomeNames:
+    def __init__(self, types: Btf, drop_reasons: Mapping[int, str]) -> None:
+        self._struct, self._drop_reasons = types.struct("outcome"), drop_reasons
+        self._evidence = types.constants("evidence")
+        self._kinds, self._roles = types.names("kind"), types.names("role")
+        self._segments, self._states = types.names("segment"), types.names("tcp_state")
+
+    def drop_reason(self, number: int) -> str:
+        return self._drop_reasons.get(number, f"reason {number}") if number else ""
+
+    def read(self, raw: bytes) -> Outcome:
+        given = self._struct.from_buffer_copy(raw)
+        segment = self._segments[given.segment].replace("_", "-")
+        return Outcome(
+            kind=self._kinds[given.kind].lower(),
+            evidence={
+                name.lower(): bool(given.evidence >> bit & 1)
+                for name, bit in self._evidence.items()
+            },
+            error=errno.errorcode.get(given.error, str(given.error)) if given.error else None,
+            drop=self.drop_reason(given.drop_reason),
+            role=self._roles[given.role].lower() if given.role else None,
+            segment=segment if given.segment else None,
+            old_state=self._states.get(given.old_state),
+            new_state=self._states.get(given.new_state),
+            port=given.port or None,
+        )
