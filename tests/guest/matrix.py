@@ -64,7 +64,8 @@ PREEMPT = "preempt=full"
 CI = [
     Boot("newest", {"scenarios": "bcc", "example": "fentry", "load": ""}),
     Boot("6.1", {"scenarios": "fentry", "example": "bcc", "filters": "kprobe", "load": ""}),
-    Boot("6.12", {"scenarios": "kprobe", "example": "fentry", "load": "", "rdma": ""}),
+    Boot("6.12", {"scenarios": "kprobe", "example": "fentry", "load": ""}),
+    Boot("6.12", {"rdma": ""}),
     Boot("6.1", {"readme": "", "bcc": ""}),
     Boot("6.12", {"concurrency": FUNCTIONS, "modules": "kprobe", "lockdown": ""}, cpus=2),
     Boot("newest", {"preemption": FUNCTIONS}, cpus=2, kernel_flags=PREEMPT),

@@ -96,10 +96,11 @@ if IN_GUEST:
 
 
 def share(names, ways, turn):
-    """CI's part of the loads. Each turn has every setting in one way, and a third of the seeds."""
+    """CI's part of the loads: some settings, each in one way, and a third of the seeds."""
     single = [(engine, kind) for engine, kinds in ways for kind in kinds.split("+")]
-    names = [name for name in names if name not in SEEDS or name in SEEDS[turn::3]]
-    names.remove(IN_EVERY_WAY)
+    settings = [name for name in names if name not in (*SEEDS, IN_EVERY_WAY)]
+    # The oldest verifier is the strictest, so it gets them all. The two slower ones get half each.
+    names = [*(settings[turn - 1 :: 2] if turn else settings), *SEEDS[turn::3]]
     chosen = [(name, *single[(number + turn) % len(single)]) for number, name in enumerate(names)]
     return chosen + [(IN_EVERY_WAY, *way) for way in ways]
 
