@@ -53,7 +53,7 @@ enum {
 	BPF_MAP_TYPE_RINGBUF = 27,
 };
 enum { BPF_ANY, BPF_NOEXIST };
-enum { BPF_RB_AVAIL_DATA };
+enum { BPF_RB_AVAIL_DATA, BPF_RB_PROD_POS = 3 };
 enum { BPF_RB_NO_WAKEUP = 1, BPF_RB_FORCE_WAKEUP };
 
 #define HELPER(number, result, name, ...) \

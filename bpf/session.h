@@ -112,9 +112,3 @@ INLINE u64 wake_flag(void *ring)
 
 	return past_mark < WAKE_MARGIN_BYTES ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP;
 }
-
-INLINE void submit(void *ring, void *record, u64 size)
-{
-	if (bpf_ringbuf_output(ring, record, size, wake_flag(ring)))
-		COUNT(lost);
-}

@@ -19,7 +19,15 @@ struct fold {
 	u8 laddr_differs, raddr_differs, lport_differs, rport_differs;
 };
 
+/* Where in the ring a record would have gone, and when. */
+struct ring_place {
+	u64 position;
+	u64 time_ns;
+};
+
 DEFINE_RING(tcp_ring);
+/* The records that the ring refused though it had room. Python reads them in their places. */
+DEFINE_MAP(turned_away, HASH, 1 << 10, struct ring_place, struct record);
 /* Ones in the fields that the view groups by. */
 DEFINE_MAP(tally_mask, ARRAY, 1, u32, struct identity);
 DEFINE_MAP(tallies, HASH, 1 << 15, struct tally_key, struct tally);
@@ -167,6 +175,23 @@ INLINE bool record_wanted(const struct record *record)
 	return owner_wanted(&id->owner, id->tuple.netns) && tuple_wanted(&id->tuple);
 }
 
+/* A kprobe inside a function is a breakpoint, which x86 treats as an NMI. There the kernel does not
+ * wait for the ring's lock, and refuses the record if another CPU holds that. */
+INLINE void submit(struct record *record)
+{
+	u64 length = *(volatile u64 *)&record->length & (ALL_SECTIONS_BYTES - 8);
+	void *ring = MAP(tcp_ring);
+
+	if (!bpf_ringbuf_output(ring, record, HEAD_BYTES + length, wake_flag(ring)))
+		return;
+
+	bool full = bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) + sizeof(*record) >= SETTINGS.ring_bytes;
+	struct ring_place place = { bpf_ringbuf_query(ring, BPF_RB_PROD_POS), bpf_ktime_get_ns() };
+
+	if (full || map_store(turned_away, &place, record, BPF_NOEXIST))
+		COUNT(lost);
+}
+
 INLINE void send_on(struct scratch *scratch)
 {
 	struct session *state = map_single(session);
@@ -194,10 +219,7 @@ INLINE void send_on(struct scratch *scratch)
 		if (folded(record, key))
 			return;
 	}
-
-	u64 length = *(volatile u64 *)&record->length & (ALL_SECTIONS_BYTES - 8);
-
-	submit(MAP(tcp_ring), record, HEAD_BYTES + length);
+	submit(record);
 }
 
 SUBPROGRAM int send_slot_on(u32 slot)

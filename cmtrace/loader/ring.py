@@ -44,7 +44,7 @@ class Ring:
         return self._consumed[0]
 
     def crowded(self) -> bool:
-        """Whether it is past the mark at which submit() in bpf/session.h wakes the reader."""
+        """Whether it is past the mark at which wake_flag() in bpf/session.h wakes the reader."""
         return self.produced() - self.consumed() >= self._size // 8
 
     def read(self) -> list[bytes]:

@@ -60,7 +60,7 @@ class Counts:
         events: dict[bytes, Event] = {}
         for key, tally in self._take(name, epoch):
             if (identity := bytes(key.id)) not in events:
-                record = self._as_sent(self._record(now, id=key.id))
+                record = self._decoder.as_sent(self._record(now, id=key.id))
                 event = events[identity] = self._decoder.decode([record], explain=False)[0]
                 event.count = 0
                 for field in _MEMBERS.keys() - kept:
@@ -75,7 +75,7 @@ class Counts:
         (batch.other if other else batch.events).extend(e for e in events.values() if e.count)
 
     def _unfold(self, fold: Any, sample: Any) -> Event:
-        record = self._as_sent(sample)
+        record = self._decoder.as_sent(sample)
         (event,) = self._decoder.decode([record], explain=False)
         event.count = fold.folded
         for field in ("laddr", "raddr", "lport", "rport"):
@@ -84,10 +84,6 @@ class Counts:
         event.port = {"server": event.lport, "client": event.rport}.get(event.role or "")
         self._decoder.explain(event, record)
         return event
-
-    def _as_sent(self, record: Any) -> bytes:
-        """A struct record, as the ring would have it."""
-        return bytes(record)[: self._decoder.head_bytes + record.length]
 
 
 def _mask(identity: Any, counting: Counting) -> bytes:

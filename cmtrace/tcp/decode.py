@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cmtrace.events import TYPES, Event, format_time, make
 from cmtrace.loader.btf import Btf, unpacker
@@ -80,6 +80,10 @@ class TcpDecoder:
                 self.explain(event, record)
             events.append(event)
         return events
+
+    def as_sent(self, record: Any) -> bytes:
+        """A struct record from a map, as the ring would have it."""
+        return bytes(record)[: self.head_bytes + record.length]
 
     def explain(self, event: Event, record: bytes) -> None:
         """Gives the event its sentence, which is about the addresses that it has now."""

@@ -68,7 +68,8 @@ def plan(session: Session, choice: str) -> Plan:
     sizes |= dict.fromkeys(("awaited", "awaited_sockets"), struggling)
     sizes["tcp_ring"] = options.buffer_size
     if options.counting:
-        sizes |= {"folds": 1, "fold_samples": 1, "tallies": options.counting.rows}
+        sizes |= {"folds": 1, "fold_samples": 1, "turned_away": 1}
+        sizes["tallies"] = options.counting.rows
     else:
         sizes |= {"tallies": 1, "other_tallies": 1}
     if options.phases is False:
@@ -114,7 +115,7 @@ class TcpTracer(ProbeTracer):
     def read(self, batch: Batch) -> None:
         if self.listeners.changed():
             self._release(stopping=False)
-        records = self.ring.read()
+        records = self.ring.read() + self._turned_away()
         self.listeners.refresh()
         batch.events += self._decoder.decode(records)
 
@@ -125,6 +126,16 @@ class TcpTracer(ProbeTracer):
         self._release(stopping=False)
         self.listeners.refresh()
         self._counts.sweep(batch)
+
+    def _turned_away(self) -> list[bytes]:
+        """The records that the ring refused, up to where it has been read."""
+        table = self._session.maps["turned_away"]
+        if table.is_empty():
+            return []
+        due = [entry for entry in table.items() if entry[0].position <= self.ring.consumed()]
+        for place, _ in due:
+            table.delete(place)
+        return [self._decoder.as_sent(record) for _, record in due]
 
     def _release(self, stopping: bool) -> None:
         for sock, _ in self._session.maps["held"].items():

@@ -8,13 +8,14 @@ from contextlib import suppress
 
 import pytest
 
-from tests.live import actors, crowd
+from tests.live import actors, crowd, loads
 from tests.live.crowd import SLEEPERS, in_threads, join_threads, serve, wait_until_asleep
-from tests.live.world import FUNCTION_HOOKS, PORT, SERVER, drained, only
+from tests.live.world import FUNCTION_HOOKS, LOOPBACK, PORT, SERVER, drained, only
 
 pytestmark = [pytest.mark.own_run, pytest.mark.needs(*FUNCTION_HOOKS)]
 
 SILENT_PORT = 7007
+KNOCKS = 1500
 
 
 def test_each_connection_is_seen_once(net, tracer):
@@ -62,3 +63,19 @@ def test_sleeping_callers_hide_no_other_callers_return(net, tracer):
     assert "wakeup" in only(events, "connect", pid=late.pid).phases_ns
     refused = [e for e in events if e.event == "connect" and e.errno == "ECONNREFUSED"]
     assert len(refused) == net.near.counter("TcpAttemptFails") == SLEEPERS
+
+
+def test_returns_that_find_the_ring_locked_by_another_cpu(net, tracer):
+    """The sleepers leave these returns to the kprobe on the return address, which may not wait."""
+    net.far.firewall("input", f"tcp dport {SILENT_PORT} drop")
+    net.client.call(in_threads, SLEEPERS, connect_until_refused, SERVER[4], SILENT_PORT)
+    wait_until_asleep(net.client, SLEEPERS, "wait_woken")
+    knockers = [net.actor(net.near, f"knocker-{cpu}") for cpu in range(2)]
+    for cpu, knocker in enumerate(knockers):
+        os.sched_setaffinity(knocker.pid, [cpu])
+        knocker.begin(loads.knock, LOOPBACK[4], [PORT] * KNOCKS)
+    refused = {knocker.pid: knocker.result() for knocker in knockers}
+
+    events = drained(tracer)
+    assert Counter(e.pid for e in events if e.event == "connect") == refused
+    assert tracer.source.health().lost == 0
