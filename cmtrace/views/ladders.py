@@ -58,10 +58,6 @@ def _link(event: Event, role: str) -> Link | None:
     return (event.proto, place, *(ends if role == "client" else ends[::-1]))
 
 
-def _role(event: Event) -> str:
-    return "client" if event.role == "client" else "server"
-
-
 class Ladders:
     def __init__(self, several_clocks: bool) -> None:
         """With `several_clocks`, the other end may be any time away, and is waited for."""
@@ -75,7 +71,7 @@ class Ladders:
         for event in events:
             if type(event) is Lost:
                 continue
-            role = _role(event)
+            role = self._role(event)
             ladder = self._ladder_for(event, role)
             end = ladder.ends.setdefault(role, [])
             if not end:
@@ -102,6 +98,12 @@ class Ladders:
 
     def rest(self) -> list[Ladder]:
         return [self._remove(ladder) for ladder in list(self._all)]
+
+    def _role(self, event: Event) -> str:
+        if event.role is None and not event.conn:
+            # A reset from a socket that is gone: only its addresses say which end sent it.
+            return "client" if _link(event, "client") in self._by_link else "server"
+        return "client" if event.role == "client" else "server"
 
     def _ladder_for(self, event: Event, role: str) -> Ladder:
         ladder = self._by_conn.get(event.conn or 0)

@@ -91,7 +91,8 @@ def title(ladder: Ladder) -> str:
 
 
 def owner(events: Sequence[Event]) -> str:
-    event = next((each for each in events if each.event == "accept"), events[-1])
+    owned = [each for each in events if each.comm or each.pid] or events
+    event = next((each for each in events if each.event == "accept"), owned[-1])
     return process(event.comm, event.pid) + (f" on {event.host}" if event.host else "")
 
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from tests.program import cmtrace, rows
-from tests.unit.samples import SERVER, event, recording
+from tests.unit.samples import CLIENT, SERVER, event, recording
 
 PHASES = {"socket": 1000, "app": 43_000_000, "route": 2000, "handshake": 1_000_000}
 
@@ -63,6 +63,18 @@ def test_reused_addresses_make_separate_ladders(tmp_path):
     found = rows("timeline", "-r", path)
     assert [{each["conn"] for each in row["events"]} for row in found] == [{1, 2}, {3, 4}]
     assert rows("timeline", "-r", path, "--slow", "2ms") == []
+
+
+@pytest.mark.parametrize(("end", "arrow"), [(CLIENT, "RST -------->"), (SERVER, "<------- RST")])
+def test_a_reset_from_a_socket_that_is_gone_joins_its_end(tmp_path, end, arrow):
+    gone = end | dict.fromkeys(("role", "conn", "pid", "comm"))
+    late = event("message", 0.2, gone, message="RST", direction="sent")
+    events = sorted([*client_end(), *server_end(conn=2), late], key=lambda each: each.time)
+    path = recording(tmp_path / "one.jsonl", events)
+    assert [len(row["events"]) for row in rows("timeline", "-r", path)] == [len(events)]
+    lines = cmtrace("timeline", "-r", path).stdout.splitlines()
+    assert [arrow in line for line in lines if "RST sent" in line] == [True]
+    assert "client: psql, pid 7" in lines[1] and "server: postgres, pid 812" in lines[1]
 
 
 def test_perfetto_has_a_slice_for_each_phase(tmp_path):
