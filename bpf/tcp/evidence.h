@@ -99,8 +99,8 @@ INLINE void add_fate(struct record *record, const struct fate *fate)
 }
 
 /* Whether a fate explains why a connect failed. It does not if a later SYN escaped it. */
-INLINE bool explains_failure(const struct fate *fate, const struct record *record, struct sock *sk,
-			     u32 retries)
+INLINE bool explains_failure(const struct fate *fate, const struct record *record,
+			     const struct attempt *attempt, struct sock *sk, u32 retries)
 {
 	const struct outcome *outcome = &record->id.outcome;
 	u64 last_syn_ns = READ(TCP_SOCK(sk)->tcp_wstamp_ns);
@@ -113,7 +113,13 @@ INLINE bool explains_failure(const struct fate *fate, const struct record *recor
 	if (outcome->error && outcome->error != ETIMEDOUT)
 		return fate->evidence & EVIDENCE(ICMP); /* the errno may be from an earlier error */
 	/* Every earlier SYN was dropped, and the last is still on its way. */
-	return fate->drops >= retries && record->time_ns - last_syn_ns < transit_ns;
+	if (fate->drops >= retries && record->time_ns - last_syn_ns < transit_ns)
+		return true;
+	if (!fate->drops || retries == attempt->retries_seen)
+		return false;
+	/* The kernel ran no probe for the last SYN, so only those before it can be judged. */
+	COUNT(gaps);
+	return fate->drops > attempt->retries_seen;
 }
 
 /* Adds what is known of a connect's SYNs to its record. Any drop explains a late success. */
@@ -133,7 +139,7 @@ OUT_OF_LINE void add_handshake_evidence(struct record *record, const struct atte
 	if (!ambiguous) /* a stray with its number may be newer */
 		fate = find_stray(sk, seq, since_ns) ?: fate;
 
-	bool explains = fate && (!failed || explains_failure(fate, record, sk, retries));
+	bool explains = fate && (!failed || explains_failure(fate, record, attempt, sk, retries));
 	/* An attempt that got its entry in time relies on the strays only for its first SYN, which
 	 * explains a late success but not a failure. */
 	bool needs_strays = !has_entry || !failed || (attempt->found_no_room && !fate);

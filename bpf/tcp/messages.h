@@ -31,8 +31,11 @@ INLINE void on_retransmit(struct record *record, struct sock *sk)
 
 	if (!conn)
 		return;
-	report_message(record, conn, sk, SEGMENT_SYN, EVIDENCE(SENT),
-		       READ(TCP_SOCK(sk)->total_retrans));
+
+	u32 retries = READ(TCP_SOCK(sk)->total_retrans);
+
+	conn->attempt.retries_seen = retries;
+	report_message(record, conn, sk, SEGMENT_SYN, EVIDENCE(SENT), retries);
 	await_evidence(&conn->attempt, sk, conn->began_ns);
 }
 

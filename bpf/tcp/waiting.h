@@ -36,6 +36,7 @@ struct attempt {
 	struct attempt_key key; /* the port is 0 unless it has an entry in `awaited` */
 	u32 strays_before;      /* how many strays had been made when it began */
 	bool found_no_room;     /* it has had to rely on the strays */
+	u8 retries_seen;        /* the kernel's count, when its tracepoint last showed a retry */
 };
 
 /* An attempt gets an entry here when a SYN of its own is dropped, or at its first retry. It keeps

@@ -4,23 +4,24 @@ import os
 import socket
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
 from tests.live import loads
-from tests.live.actors import Namespace
-from tests.live.world import NO_LINGER, PORT, SERVER, drained, eventually, only
+from tests.live.actors import Namespace, family_of
+from tests.live.world import NO_LINGER, PORT, SERVER, both_versions, drained, eventually, only
 
 #: Under the function hooks, a guest takes seconds to detach and attach them all.
 pytestmark = pytest.mark.native
 
 
 @contextmanager
-def unseen(tracer):
+def unseen(tracer, *targets):
     """Detaching stands in for the skip, which cannot be provoked at will. Neither is counted by
     the kernel."""
     (probes,) = tracer.source.session.probes
-    hooks = probes.attached
+    hooks = [hook for hook in probes.attached if not targets or hook.target in targets]
     probes.detach(hooks)
     yield
     probes.attach(hooks)
@@ -72,6 +73,22 @@ def test_a_missed_handshake_does_not_make_a_reset_a_failed_connect(net, tracer):
     assert missed == 1 and "connect" not in [event.event for event in events]
     close = only(events, "close", role="client")
     assert (close.errno, close.pid, close.duration_ns) == ("ECONNRESET", net.client.pid, None)
+
+
+@both_versions
+def test_a_missed_syn_is_counted_and_has_not_escaped_the_drop(net, tracer, ip):
+    net.far.firewall("input", f"tcp dport {PORT} drop")
+    client = net.client.socket(family_of(SERVER[ip]))
+    client.setblocking(False)
+    client.connect_ex((SERVER[ip], PORT))
+    resent = partial(net.near.counter, "TcpExtTCPSynRetrans")
+    eventually(resent)
+    with unseen(tracer, "tcp_retransmit_skb", "kfree_skb"):
+        before = resent()
+        eventually(lambda: resent() > before + 1)  # one alone might still be on its way
+        client.close()
+    events, missed = finish(tracer)
+    assert (only(events, "connect").cause, missed) == ("firewall_drop", 1)
 
 
 def test_a_missed_close_is_counted_when_the_socket_is_freed(net, tracer):
