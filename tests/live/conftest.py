@@ -84,8 +84,9 @@ def tracer(request, net, how):
 
 
 @pytest.fixture
-def program(net, tmp_path):
+def program(request, net, tmp_path):
     programs = Programs(net, tmp_path)
+    repeat_if_skipped(request, programs.skips_reported)
     yield programs
     programs.close()
 

@@ -1,6 +1,7 @@
 """Runs the installed cmtrace, always limited to the test's own namespaces."""
 
 import json
+import re
 import signal
 import subprocess
 
@@ -59,6 +60,10 @@ class Programs:
 
     def json(self, *arguments, **options):
         return self.start(*arguments, "--format", "json", **options)
+
+    def skips_reported(self):
+        said = "".join(each.err.read_text() for each in self._started).replace(",", "")
+        return sum(map(int, re.findall(r"the kernel skipped (\d+) run", said)))
 
     def close(self):
         for each in self._started:
