@@ -17,7 +17,9 @@ _TOOLS = """
     base-passwd bash busybox-static grep ibverbs-providers iproute2 kmod mount
     ncurses-base netbase nftables nginx rdmacm-utils util-linux
 """
-_PYTHON_PACKAGES = "click msgspec prometheus-client pytest pytest-rerunfailures rich tabulate"
+_PYTHON_PACKAGES = """
+    click msgspec prometheus-client pytest pytest-rerunfailures rich tabulate waitress
+"""
 #: Where a guest has this checkout.
 PROJECT = "/opt/cmtrace"
 _LAUNCHER = "#!/usr/bin/python3\nfrom cmtrace.cli import main\nmain()\n"
