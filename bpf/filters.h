@@ -1,6 +1,6 @@
 /* The namespace, address and port filters, and the table that holds every filter's values. */
 #pragma once
-#include "session.h"
+#include "namespaces.h"
 
 enum filter {
 	FILTER_PID,
@@ -101,7 +101,7 @@ INLINE bool address_listed(enum filter filter, const struct address *address)
 
 INLINE bool netns_wanted(u32 netns)
 {
-	return !filtering(FILTER_NETNS) || number_listed(FILTER_NETNS, netns);
+	return !filtering(FILTER_NETNS) || netns_listed(FILTER_NETNS, netns);
 }
 
 /* Stock verifiers forget that a byte-swapped port has 16 bits, while the compiler knows it and

@@ -40,7 +40,7 @@ struct cgroup {
 };
 struct css_set { struct cgroup *dfl_cgrp; };
 
-struct inode { u16 i_mode; unsigned long i_ino; };
+struct inode { u16 i_mode; unsigned long i_ino; void *i_private; };
 struct file { struct inode *f_inode; u32 f_flags; void *private_data; };
 struct fdtable { u32 max_fds; struct file **fd; };
 struct files_struct { struct fdtable *fdt; };
@@ -62,7 +62,7 @@ struct task_struct {
 
 struct netns_core { int sysctl_somaxconn; };
 struct netns_ipv4 { u8 sysctl_tcp_syncookies; int sysctl_max_syn_backlog; };
-struct net { struct ns_common ns; struct netns_core core; struct netns_ipv4 ipv4; };
+struct net { struct ns_common ns; u32 hash_mix; struct netns_core core; struct netns_ipv4 ipv4; };
 typedef struct { struct net *net; } possible_net_t;
 struct net_device { possible_net_t nd_net; };
 
@@ -73,6 +73,19 @@ struct net_device { possible_net_t nd_net; };
 INLINE struct task_struct *running_task(void)
 {
 	return (struct task_struct *)bpf_get_current_task();
+}
+
+INLINE struct file *file_of_fd(int fd)
+{
+	struct files_struct *files = READ(running_task()->files);
+	struct fdtable *table = READ(files->fdt);
+
+	if ((u32)fd >= READ(table->max_fds))
+		return NULL;
+
+	struct file **open_files = READ(table->fd);
+
+	return READ(open_files[(u32)fd]);
 }
 
 /* How long the thread has waited for a CPU in all its life, or -1 where the kernel keeps no count. */

@@ -1,7 +1,7 @@
 /* Who owns a connection, the filters on that, and the hooks that keep those filters current. */
 #pragma once
 #include "filters.h"
-#include "kernel.h"
+#include "lineages.h"
 
 enum owner_flag {
 	OWNER_PROCESS = 1 << 0,
@@ -13,7 +13,7 @@ EXPORT(enum, owner_flag);
 /* All zeroes is an owner that is not known. */
 struct owner {
 	u64 cgroup;
-	u32 pid; /* in the tracer's pid namespace; 0 for a process outside it */
+	u32 pid; /* in the tracer's pid namespace, or 0; in a recording, with its life: lineages.h */
 	u32 uid;
 	char comm[15];
 	u8 flags;
@@ -23,13 +23,6 @@ struct cgroup_path {
 	char text[512];
 };
 
-/* A process's parent, that one's parent, and so on. */
-struct lineage {
-	u32 pids[16];
-};
-
-/* By pid, for recordings: the process may be gone before Python can look in /proc. */
-DEFINE_MAP(lineages, LRU_HASH, 1 << 12, u32, struct lineage);
 /* The processes that --pid covers. The value is whether their children are covered too. */
 DEFINE_MAP(followed, HASH, 1 << 16, u32, u8);
 /* By id and by path: the bits of FILTER_CGROUP and FILTER_CONTAINER that a cgroup satisfies. A
@@ -110,22 +103,6 @@ INLINE void kernel_owner(struct owner *owner, const char *name)
 		owner->flags |= OWNER_WANTED;
 }
 
-SUBPROGRAM int note_lineage(u64 task_address, u32 pid)
-{
-	struct task_struct *task = (void *)task_address;
-	struct task_struct *parent = READ(task->real_parent);
-	struct lineage *lineage = map_find_or_make(lineages, &pid);
-
-	if (!lineage || lineage->pids[0] == visible_pid(parent))
-		return 0;
-#pragma nounroll
-	for (u32 i = 0; i < sizeof(lineage->pids) / sizeof(u32); i++) {
-		lineage->pids[i] = visible_pid(parent); /* 0 from the idle task, its own parent, on */
-		parent = READ(parent->real_parent);
-	}
-	return 0;
-}
-
 INLINE u64 cgroup_of(struct task_struct *task)
 {
 	struct css_set *cgroups = READ(task->cgroups);
@@ -149,8 +126,7 @@ INLINE void task_owner(struct owner *owner, struct task_struct *task, u64 cgroup
 	owner->uid = READ(credentials->uid.val);
 	owner->cgroup = cgroup;
 	owner->flags = OWNER_PROCESS | (process_matches(owner) ? OWNER_WANTED : 0);
-	if (SETTINGS.ancestors && owner->flags & OWNER_WANTED)
-		note_lineage((u64)task, owner->pid);
+	owner->pid = process_id(owner->pid);
 }
 
 INLINE void running_owner(struct owner *owner)
@@ -158,14 +134,35 @@ INLINE void running_owner(struct owner *owner)
 	task_owner(owner, running_task(), bpf_get_current_cgroup_id());
 }
 
-INLINE bool owner_wanted(const struct owner *owner, u32 netns)
+/* What has no known owner belongs to the container in whose namespace it is. */
+INLINE bool ownerless_wanted(u32 netns)
 {
 	u32 filters = SETTINGS.filters & OWNER_FILTERS;
 
-	if (!filters || owner->flags & OWNER_WANTED)
+	return !filters || (filters == 1 << FILTER_CONTAINER && netns_listed(FILTER_CONTAINER, netns));
+}
+
+INLINE bool owner_wanted(const struct owner *owner, u32 netns)
+{
+	if (!(SETTINGS.filters & OWNER_FILTERS) || owner->flags & OWNER_WANTED)
 		return true;
-	return filters == 1 << FILTER_CONTAINER && !owner->flags &&
-	       number_listed(FILTER_CONTAINER, netns);
+	return !owner->flags && ownerless_wanted(netns);
+}
+
+/* Whether a socket's events are hidden even if its owner is forgotten, so that it needs no entry. */
+INLINE bool owner_hides(const struct owner *owner, u32 netns)
+{
+	return !(owner->flags & OWNER_WANTED) && !ownerless_wanted(netns);
+}
+
+INLINE void follow_child(u32 parent_pid, u32 child_pid)
+{
+	u8 *with_children = map_find(followed, &parent_pid);
+
+	if (!with_children || !*with_children)
+		map_delete(followed, &child_pid); /* the number may have been used before */
+	else if (map_store(followed, &child_pid, with_children, BPF_ANY))
+		COUNT_FULL(PROCESSES);
 }
 
 INLINE void on_fork(struct task_struct *parent, struct task_struct *child)
@@ -174,12 +171,11 @@ INLINE void on_fork(struct task_struct *parent, struct task_struct *child)
 		return;
 
 	u32 parent_pid = visible_pid(parent), child_pid = visible_pid(child);
-	u8 *with_children = map_find(followed, &parent_pid);
 
-	if (!with_children || !*with_children)
-		map_delete(followed, &child_pid); /* the number may have been used before */
-	else if (map_store(followed, &child_pid, with_children, BPF_ANY))
-		COUNT(untracked);
+	if (filtering(FILTER_PID))
+		follow_child(parent_pid, child_pid);
+	if (SETTINGS.ancestors)
+		begin_lineage(parent_pid, child_pid);
 }
 
 INLINE void on_exit(struct task_struct *task)
@@ -187,8 +183,12 @@ INLINE void on_exit(struct task_struct *task)
 	struct signal_struct *threads = READ(task->signal);
 	u32 pid = visible_pid(task);
 
-	if (!READ(threads->live.counter))
+	if (READ(threads->live.counter))
+		return;
+	if (filtering(FILTER_PID))
 		map_delete(followed, &pid);
+	if (SETTINGS.ancestors)
+		end_lineage(pid);
 }
 
 INLINE void on_cgroup_change(struct cgroup *cgroup, const char *text, bool made)
@@ -214,7 +214,7 @@ INLINE void on_cgroup_change(struct cgroup *cgroup, const char *text, bool made)
 	u32 matches = (inherited ? *inherited : 0) | (own ? *own : 0);
 
 	if (matches && map_store(cgroup_matches, &id, &matches, BPF_ANY))
-		COUNT(untracked);
+		COUNT_FULL(CGROUPS);
 }
 
 /* Tracepoints give a cgroup's path as the host sees it, which a tracer in a cgroup namespace cannot
@@ -239,6 +239,7 @@ INLINE void on_cgroup_name_request(struct cgroup *given)
 /* Each protocol's object carries these, and the loader attaches them from the first. */
 #define OWNER_PROGRAMS                                                                       \
 	ON_REQUEST(cgroup_name, on_cgroup_name_request((void *)ARG(0)))                      \
+	ON_REQUEST(list_netns, on_list_netns_request(ARG(0), ARG(1)))                        \
 	ON_TRACEPOINT(sched_process_fork, on_fork((void *)ARG(0), (void *)ARG(1)))           \
 	ON_TRACEPOINT(sched_process_exit, on_exit((void *)ARG(0)))                           \
 	ON_TRACEPOINT(cgroup_mkdir, on_cgroup_change((void *)ARG(0), (void *)ARG(1), true))  \

@@ -12,16 +12,19 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta, timezone
 from functools import lru_cache
 from types import NoneType
-from typing import Any, ClassVar, NamedTuple, get_args
+from typing import Annotated, Any, ClassVar, NamedTuple, get_args
 
 import msgspec
 
 NS_PER_S = 1_000_000_000
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+#: Of the years 1 and 9999, between which a time has a text.
+_FIRST_SECOND, _LAST_SECOND = -62_135_596_800, 253_402_300_799
 
 
 @lru_cache(maxsize=64)
 def _second_template(seconds: int) -> str:
+    seconds = min(max(seconds, _FIRST_SECOND), _LAST_SECOND)
     return (_EPOCH + timedelta(seconds=seconds)).isoformat()[:19] + ".%09dZ"
 
 
@@ -86,6 +89,9 @@ class _Keywords(_RdmaFields, kw_only=True):
     """The other fields of every kind that have no place among a constructor's positional ones."""
 
     private_data: str | None = None
+    pid_lives: Annotated[tuple[int, ...], Added(2)] = ()
+    netns_life: Annotated[int, Added(2)] = 0
+    netns_containers: Annotated[tuple[str, ...] | None, Added(2)] = None
 
 
 class Event(_Keywords):
@@ -200,6 +206,8 @@ TYPES: dict[str, type[Event]] = {kind.event: kind for kind in get_args(AnyEvent)
 KINDS = tuple(kind for kind in TYPES if kind != "lost")
 DEFAULT_KINDS = ("listen", "connect", "accept", "reject", "close")
 PROTOCOLS = ("tcp", "rdma")
+#: Only recordings have these, so that the filters work on them as they do in the kernel.
+FILTERS_FIELDS = ("ancestors", "pid_lives", "netns_life", "netns_containers")
 PHASE_FIELDS, RDMA_FIELDS = tuple(_PhaseFields.__annotations__), tuple(_RdmaFields.__annotations__)
 
 

@@ -28,7 +28,7 @@ INLINE void open_call(enum site site, void *object)
 	if (map_find(rdma_calls, &key)) /* the thread's last such call returned unseen */
 		COUNT(gaps);
 	if (map_store(rdma_calls, &key, &call, BPF_ANY))
-		COUNT(untracked);
+		COUNT_FULL(CALLS);
 }
 
 INLINE void hide_call(enum site site)

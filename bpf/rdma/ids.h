@@ -24,7 +24,7 @@ INLINE void describe_route(struct id_facts *facts, struct rdma_route *route)
 	struct net_device___named *netdev = gid ? READ(gid->ndev) : NULL;
 	struct sa_path_rec *path = READ(route->path_rec);
 
-	facts->netns = READ(net->ns.inum);
+	facts->netns = netns_number(net);
 	READ_INTO(facts->local, route->addr.src_addr);
 	READ_INTO(facts->remote, route->addr.dst_addr);
 	if (netdev)

@@ -107,7 +107,7 @@ INLINE struct hook_record *begin_record(enum site site, int status)
 	ZERO(*record);
 	record->time_ns = bpf_ktime_get_ns();
 	record->number = next_conn_number();
-	record->enabled = state && state->enabled;
+	record->enabled = tracing_at(state, record->time_ns);
 	record->site = site;
 	record->status = status;
 	return record;

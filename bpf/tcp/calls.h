@@ -151,7 +151,7 @@ INLINE bool finish_call(struct record *record, const struct call *call, struct s
 {
 	struct conn *conn = find_conn(sk);
 
-	if (!conn || conn->began_ns < call->entered_ns)
+	if (!conn || (conn->began_ns < call->entered_ns && conn->changed_ns < call->entered_ns))
 		return false;
 	if (conn->holding)
 		release(record, conn, sk, bpf_ktime_get_ns(), result < 0 ? -result : 0);
@@ -202,9 +202,8 @@ INLINE void on_connect_return(struct record *record, enum depth depth, int resul
 	if (finish_call(record, &call, sk, result) || !is_failure(result) || !in_wanted_netns(sk))
 		return;
 
-	/* The call did not fail at once: it sent a SYN that a full map kept us from following, or
-	 * the socket is still in use. */
-	if (READ(sk->sk_err) || state_of(sk) != TCP_CLOSE || has_flag(sk, SOCK_DONE))
+	/* The socket is still in use, or the call made an attempt for which there was no room. */
+	if (state_of(sk) != TCP_CLOSE || last_refused_ns(sk, false) >= call.entered_ns)
 		return;
 
 	struct tuple *tuple = &record->id.tuple;
@@ -214,12 +213,12 @@ INLINE void on_connect_return(struct record *record, enum depth depth, int resul
 	tuple->lport = READ(sk->__sk_common.skc_num);
 	if (!tuple->lport)
 		tuple->laddr = unknown_address();
+	if (!owner_wanted(&record->id.owner, tuple->netns) || !tuple_wanted(tuple))
+		return;
+	delete_conn((u64)sk); /* its last attempt's */
 
-	struct conn *conn = find_conn(sk);
+	struct conn *conn = new_conn(sk, ROLE_CLIENT, false, record->time_ns);
 
-	if (conn)
-		end_attempt(&conn->attempt); /* in case the last one's outcome was skipped */
-	conn = new_conn(sk, ROLE_CLIENT, record->time_ns);
 	if (!conn)
 		return;
 	record->conn = conn->number;
@@ -230,14 +229,25 @@ INLINE void on_connect_return(struct record *record, enum depth depth, int resul
 /* Runs in the task that takes the connection. It may have been reset while it waited. */
 INLINE void on_accepted(struct record *record, struct sock *sk)
 {
-	struct conn *conn = sk ? find_own_conn(sk, state_of(sk)) ?: adopt(sk, TCP_ESTABLISHED) : NULL;
+	if (!sk)
+		return;
+
+	struct conn *conn = find_own_conn(sk, state_of(sk)) ?: adopt_socket(sk, TCP_ESTABLISHED, true);
 	u64 now = bpf_ktime_get_ns();
 
 	if (!conn || !claim_accept(conn))
 		return;
 	conn->role = ROLE_SERVER;
 	complete_tuple(record, conn, sk);
+
+	/* Without its entry it could be taken for the listener's, so that must be hidden too. */
+	bool listener_hidden = owner_hides(&conn->owner, conn->tuple.netns);
+
 	running_owner(&conn->owner);
+	if (listener_hidden && owner_hides(&conn->owner, conn->tuple.netns)) {
+		delete_conn((u64)sk);
+		return;
+	}
 	if (!conn->opened) { /* Fast Open hands it over before the handshake ends */
 		conn->opened = true;
 		conn->opened_ns = now;

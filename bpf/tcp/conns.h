@@ -27,6 +27,7 @@ struct conn {
 	u8 closer;      /* the end that sent the first FIN */
 	u8 role;
 	u8 state;       /* after the last change that was seen, or 0 */
+	bool listener;
 	bool opened;
 	bool has_tuple; /* both ports are known, and the first state change has been reported */
 	bool holding;   /* it may have an entry in `held` */
@@ -45,19 +46,45 @@ INLINE struct conn *find_conn(struct sock *sk)
 	return map_find(conns, &sk);
 }
 
-/* Replaces whatever an earlier life of this address left. */
-INLINE struct conn *new_conn(struct sock *sk, enum role role, u64 now)
+/* For a socket that has no entry. NULL if there is no room. */
+INLINE struct conn *new_conn(struct sock *sk, enum role role, bool listener, u64 now)
 {
-	struct conn *conn = map_make(conns, &sk, BPF_ANY);
+	struct census *census = map_single(conn_census);
+	void *zeroes = map_single(blank);
+
+	if (!census || !zeroes)
+		return NULL;
+	if (has_room(census, listener) && !map_store(conns, &sk, zeroes, BPF_NOEXIST))
+		add_atomically(entries_of(census, listener), 1);
+
+	struct conn *conn = find_conn(sk);
 
 	if (!conn) {
-		COUNT(untracked);
+		refuse(census, sk, listener);
 		return NULL;
 	}
+	forget_refusal(sk);
+	conn->listener = listener;
 	conn->number = next_conn_number();
 	conn->role = role;
 	conn->began_ns = conn->changed_ns = now;
 	return conn;
+}
+
+SUBPROGRAM int delete_conn(u64 sk)
+{
+	struct census *census = map_single(conn_census);
+	struct conn *conn = find_conn((struct sock *)sk);
+
+	if (!census || !conn)
+		return 0;
+
+	bool listener = conn->listener;
+
+	end_attempt(&conn->attempt);
+	if (!map_delete(conns, &sk))
+		add_atomically(entries_of(census, listener), -1);
+	return 0;
 }
 
 INLINE void find_preexisting_owner(struct conn *conn)
@@ -71,33 +98,55 @@ INLINE void find_preexisting_owner(struct conn *conn)
 	}
 }
 
-/* Makes an entry for a socket whose birth was not seen, unless the filters hide it. `state` is the
- * state that it is in. */
-OUT_OF_LINE struct conn *adopt(struct sock *sk, int state)
+/* Whether a connection that has no entry should get one, as far as its past and owner go. */
+INLINE bool adoptable(struct sock *sk, u32 inode, u32 netns, bool owner_is_to_come)
 {
+	struct owner *owner = map_find(inode_owners, &inode);
+
+	if (last_refused_ns(sk, owner))
+		return false;
+	return owner_is_to_come || (owner ? !owner_hides(owner, netns) : ownerless_wanted(netns));
+}
+
+/* Makes an entry for a socket whose birth was not seen, unless the filters hide it. `state` is the
+ * state that it is in, and `accepting` says that the running task is about to own it. */
+OUT_OF_LINE struct conn *adopt_socket(struct sock *sk, int state, bool accepting)
+{
+	bool listener = state == TCP_LISTEN;
 	struct tuple tuple;
 
 	/* Each change of each hidden connection comes here, so the cheapest test goes first. */
-	if (state != TCP_LISTEN && !ports_wanted(local_port(sk), remote_port(sk)))
+	if (!listener && !ports_wanted(local_port(sk), remote_port(sk)))
 		return NULL;
 	read_tuple(&tuple, sk);
-	if (state != TCP_LISTEN && !tuple_wanted(&tuple))
+	if (!listener && !tuple_wanted(&tuple))
 		return NULL;
 
 	/* A child inherits its listener's backlog; a client has none. */
-	bool server = state == TCP_LISTEN || READ(sk->sk_max_ack_backlog);
-	struct conn *conn = new_conn(sk, server ? ROLE_SERVER : ROLE_CLIENT, 0);
+	bool server = listener || READ(sk->sk_max_ack_backlog);
+	u32 inode = inode_of(sk);
+	bool queued = server && !inode && !has_flag(sk, SOCK_DEAD);
+
+	if (!listener && !adoptable(sk, inode, tuple.netns, accepting || queued))
+		return NULL;
+
+	struct conn *conn = new_conn(sk, server ? ROLE_SERVER : ROLE_CLIENT, listener, 0);
 
 	if (!conn)
 		return NULL;
 	conn->tuple = tuple;
 	conn->has_tuple = true;
 	conn->opened = state != TCP_SYN_SENT && state != TCP_SYN_RECV;
-	conn->inode = inode_of(sk);
+	conn->inode = inode;
 	find_preexisting_owner(conn);
-	if (server && !conn->inode && !has_flag(sk, SOCK_DEAD))
-		listener_owner(&conn->owner, &tuple); /* it waits to be accepted */
+	if (queued)
+		listener_owner(&conn->owner, &conn->tuple);
 	return conn;
+}
+
+INLINE struct conn *adopt(struct sock *sk, int state)
+{
+	return adopt_socket(sk, state, false);
 }
 
 INLINE struct conn *find_listener_conn(struct sock *sk)
@@ -150,6 +199,8 @@ INLINE void complete_tuple(struct record *record, struct conn *conn, struct sock
 INLINE bool hold(struct record *record, struct conn *conn, struct sock *sk)
 {
 	conn->holding = !map_store(held, &sk, record, BPF_ANY);
+	if (!conn->holding)
+		COUNT_FULL(CALLS);
 	return conn->holding;
 }
 
@@ -201,7 +252,7 @@ INLINE void release(struct record *record, struct conn *conn, struct sock *sk, u
 	}
 }
 
-/* Python asks for the listens that no hook came to finish, and for all that is held when it stops. */
+/* For the listens that no hook came to finish. Python asks for all that is held when it stops. */
 INLINE void on_release_request(struct record *record, struct sock *sk, bool stopping)
 {
 	struct conn *conn = find_conn(sk);
@@ -224,8 +275,7 @@ INLINE bool count_gap(const struct conn *conn, int state)
 INLINE void forget_conn(struct conn *conn, struct sock *sk)
 {
 	count_gap(conn, TCP_CLOSE);
-	end_attempt(&conn->attempt);
-	map_delete(conns, &sk);
+	delete_conn((u64)sk);
 }
 
 /* A socket whose end and whose successor's birth were both skipped leaves an entry that is closed,
@@ -237,8 +287,7 @@ INLINE struct conn *find_own_conn(struct sock *sk, int state)
 	if (!conn || conn->state != TCP_CLOSE || state == TCP_CLOSE)
 		return conn;
 	COUNT(gaps);
-	end_attempt(&conn->attempt);
-	map_delete(conns, &sk);
+	delete_conn((u64)sk);
 	return NULL;
 }
 
@@ -250,6 +299,7 @@ INLINE void on_destroy(struct record *record, struct sock *sk)
 		release(record, conn, sk, 0, 0);
 		forget_conn(conn, sk);
 	}
+	forget_refusal(sk);
 	forget_setup(sk);
 }
 

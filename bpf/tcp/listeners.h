@@ -1,6 +1,7 @@
 /* Which process listens on, or has bound, each port. The filters do not apply here, as the sentence
  * about a failure may name a process that they hide. */
 #pragma once
+#include "room.h"
 #include "sockets.h"
 
 struct endpoint {
@@ -15,7 +16,7 @@ struct listener {
 	struct endpoint endpoint;
 	u64 opened_ns;
 	u64 closed_ns;
-	u32 drops; /* this and the queue's figures are those at the close */
+	u32 drops; /* this and the queue's figures are those at the opening, and then at the close */
 	u32 queue_depth;
 	u32 queue_limit;
 	u8 v6_only;
@@ -28,18 +29,28 @@ struct binder {
 	u32 inode;
 };
 
-DEFINE_MAP(listeners, HASH, 1 << 14, u32, struct listener); /* by inode */
-DEFINE_MAP(listening, HASH, 1 << 14, struct endpoint, u32); /* to the inode */
+DEFINE_MAP(listeners, HASH, ROOM_FOR_LISTENERS, u32, struct listener); /* by inode */
+DEFINE_MAP(listening, HASH, ROOM_FOR_LISTENERS, struct endpoint, u32); /* to the inode */
 DEFINE_MAP(binders, LRU_HASH, 1 << 10, struct endpoint, struct binder); /* by port alone */
-/* Rises with every change to `listeners`, so that Python reads it only then. */
-DEFINE_MAP(listener_changes, ARRAY, 1, u32, u64);
 
-INLINE void note_listener_change(void)
+/* Sets that Python empties, so that its work follows what happens and not how many listen. */
+DEFINE_MAP(changed_listeners, HASH, ROOM_FOR_LISTENERS, u32, u8); /* opened or closed */
+DEFINE_MAP(busy_listeners, HASH, 1 << 12, u32, u8);               /* given a connection */
+DEFINE_MAP(crowded_namespaces, HASH, 1 << 10, u32, u8);           /* a queue is all but full */
+
+INLINE void note_listener_change(u32 inode)
 {
-	u64 *changes = map_single(listener_changes);
+	if (!map_find_or_make(changed_listeners, &inode))
+		COUNT_FULL(LISTENERS);
+}
 
-	if (changes)
-		add_atomically(changes, 1);
+/* Python also looks at every queue in turn, so a full set only delays it. */
+INLINE void note_arrival(struct sock *listener, u32 inode, u32 netns)
+{
+	map_find_or_make(busy_listeners, &inode);
+	/* Each CPU may be adding a connection just now. */
+	if (READ(listener->sk_ack_backlog) + SETTINGS.cpus > READ(listener->sk_max_ack_backlog))
+		map_find_or_make(crowded_namespaces, &netns);
 }
 
 INLINE void register_listener(struct sock *sk, u32 inode, const struct record *opening)
@@ -48,15 +59,16 @@ INLINE void register_listener(struct sock *sk, u32 inode, const struct record *o
 	struct listener *listener = map_make(listeners, &inode, BPF_ANY);
 
 	if (!listener) {
-		COUNT(untracked);
+		COUNT_FULL(LISTENERS);
 		return;
 	}
 	listener->owner = opening->id.owner;
 	listener->endpoint = (struct endpoint){ tuple->laddr, tuple->netns, tuple->lport };
 	listener->opened_ns = opening->time_ns;
+	listener->queue_limit = READ(sk->sk_max_ack_backlog);
 	listener->v6_only = is_v6_only(sk);
 	map_store(listening, &listener->endpoint, &inode, BPF_NOEXIST);
-	note_listener_change();
+	note_listener_change(inode);
 }
 
 INLINE void retire_listener(struct sock *sk, u32 inode, u64 now, bool ever_listened)
@@ -74,7 +86,7 @@ INLINE void retire_listener(struct sock *sk, u32 inode, u64 now, bool ever_liste
 	listener->queue_depth = READ(sk->sk_ack_backlog);
 	listener->queue_limit = READ(sk->sk_max_ack_backlog);
 	listener->closed_ns = ever_listened ? now : listener->opened_ns;
-	note_listener_change();
+	note_listener_change(inode);
 }
 
 /* Finds the owner of the listener that would take a request with this tuple, as the kernel would. */

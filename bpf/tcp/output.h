@@ -31,7 +31,12 @@ DEFINE_MAP(turned_away, HASH, 1 << 10, struct ring_place, struct record);
 /* Ones in the fields that the view groups by. */
 DEFINE_MAP(tally_mask, ARRAY, 1, u32, struct identity);
 DEFINE_MAP(tallies, HASH, 1 << 15, struct tally_key, struct tally);
-/* What `tallies` has no room for, by outcome alone. */
+/* Apart, so that a scan cannot take the room of the services that work. */
+DEFINE_MAP(failure_tallies, HASH, 1 << 15, struct tally_key, struct tally);
+/* For metrics: the ports that are counted by number. */
+DEFINE_MAP(labelled_ports, HASH, 1 << 16, u32, u8);
+DEFINE_MAP(port_labels_given, ARRAY, 1, u32, u64);
+/* What those have no room for, by outcome alone. */
 DEFINE_MAP(other_tallies, HASH, 1 << 13, struct tally_key, struct tally);
 DEFINE_MAP(folds, HASH, 1 << 10, struct tally_key, struct fold);
 /* The first record that went into each fold, which stands for them all. */
@@ -52,57 +57,89 @@ INLINE u64 bucket_of(u64 ns)
 	return (digits < 30 ? digits : digits / 5 * 5) * scale;
 }
 
-INLINE void add_to_tally(struct tally_key *key, u64 ns)
+INLINE void make_other(struct tally_key *key)
 {
+	ZERO(key->id.owner);
+	ZERO(key->id.tuple);
+	key->id.outcome.port = 0;
+	key->id.tuple.netns = ~0u;
+}
+
+/* Gives false if there was no room at all. */
+INLINE bool add_to_tally(struct tally_key *key, u64 ns)
+{
+	struct tally *tally = NULL;
+
 	key->bucket_ns = bucket_of(ns);
-
-	struct tally *tally = map_find_or_make(tallies, key);
-
+	if (key->id.tuple.netns != ~0u)
+		tally = key->id.outcome.evidence & EVIDENCE(FAILED) ?
+				map_find_or_make(failure_tallies, key) : map_find_or_make(tallies, key);
 	if (!tally) {
-		/* The key stays so, and the event's other phases go to the same table. */
-		ZERO(key->id.owner);
-		ZERO(key->id.tuple);
-		key->id.outcome.port = 0;
-		key->id.tuple.netns = ~0u;
+		make_other(key); /* it stays so, and the event's other phases go to the same table */
 		tally = map_find_or_make(other_tallies, key);
 	}
-	if (!tally) {
-		COUNT(lost);
-		return;
-	}
+	if (!tally)
+		return false;
 	add_atomically(&tally->count, 1);
 	add_atomically(&tally->sum_ns, ns);
 	if (tally->max_ns < ns) /* if two CPUs race here, the maximum is still in its bucket */
 		tally->max_ns = ns;
+	return true;
+}
+
+/* Half of the labels are kept for ports that work, which a scan of closed ones cannot take. */
+INLINE bool port_labelled(u32 port, bool failed)
+{
+	u64 *labels = map_single(port_labels_given);
+	u32 limit = failed ? (SETTINGS.tcp.max_ports + 1) / 2 : SETTINGS.tcp.max_ports;
+
+	if (!port || map_find(labelled_ports, &port))
+		return true;
+	if (!labels || *labels >= limit)
+		return false;
+	if (!map_store(labelled_ports, &port, labels, BPF_NOEXIST))
+		add_atomically(labels, 1);
+	return map_find(labelled_ports, &port);
 }
 
 INLINE void count_record(struct record *record, struct tally_key *key)
 {
 	u64 *mask = map_single(tally_mask), *words = (u64 *)&key->id;
 	u8 kind = record->id.outcome.kind;
-	bool timed = SETTINGS.tcp.timing && (kind == KIND_CONNECT || kind == KIND_ACCEPT);
+	bool failed = record->id.outcome.evidence & EVIDENCE(FAILED);
+	bool for_metrics = SETTINGS.tcp.max_ports;
+	bool timed = SETTINGS.tcp.timing && (kind == KIND_CONNECT || kind == KIND_ACCEPT) &&
+		     !(for_metrics && failed);
 
 	if (!mask)
 		return;
 #pragma unroll
 	for (u32 i = 0; i < IDENTITY_WORDS; i++)
 		words[i] &= mask[i];
+	if (for_metrics && !port_labelled(key->id.outcome.port, failed))
+		make_other(key);
 
 	/* The event is counted by its first duration, which saves a look-up. */
 	key->phase = PHASE_NONE;
 	if (timed && record->elapsed_ns)
 		key->phase = kind == KIND_CONNECT ? PHASE_HANDSHAKE : PHASE_ACCEPT_QUEUE;
-	add_to_tally(key, key->phase == PHASE_NONE ? 0 : record->elapsed_ns);
+	if (!add_to_tally(key, key->phase == PHASE_NONE ? 0 : record->elapsed_ns)) {
+		COUNT(lost);
+		return;
+	}
 
 	struct phases *phases = timed && SETTINGS.tcp.phases ? FIND_SECTION(record, phases) : NULL;
 
 	if (!phases)
 		return;
+	if (for_metrics)
+		key->id.outcome.port = 0; /* they have only the handshake by port */
 #pragma nounroll
 	for (u32 phase = 0; phase < CONNECT_PHASES; phase++) {
 		key->phase = phase;
-		if (phase != PHASE_HANDSHAKE && phases->ns[phase] >= 0)
-			add_to_tally(key, phases->ns[phase]);
+		if (phase != PHASE_HANDSHAKE && phases->ns[phase] >= 0 &&
+		    !add_to_tally(key, phases->ns[phase]))
+			COUNT_FULL(DURATIONS);
 	}
 }
 
@@ -116,7 +153,8 @@ INLINE bool may_fold(const struct record *record)
 	       (outcome->kind == KIND_MESSAGE && !record->conn);
 }
 
-/* Whether the record was past its budget, and so is now part of a count. */
+/* Whether the record was past its budget, and so is now part of a count. Without room for
+ * the count, it goes to the ring like any other. */
 INLINE bool folded(struct record *record, struct tally_key *key)
 {
 	struct tuple *tuple = &record->id.tuple;
@@ -127,10 +165,8 @@ INLINE bool folded(struct record *record, struct tally_key *key)
 
 	struct fold *fold = map_find_or_make(folds, key);
 
-	if (!fold) {
-		COUNT(lost);
-		return true;
-	}
+	if (!fold)
+		return false;
 	if (fold->sent < FOLD_BUDGET) {
 		add_atomically(&fold->sent, 1);
 		return false;
@@ -140,10 +176,8 @@ INLINE bool folded(struct record *record, struct tally_key *key)
 
 	struct record *sample = map_find(fold_samples, key);
 
-	if (!sample) {
-		COUNT(lost);
-		return true;
-	}
+	if (!sample)
+		return false;
 
 	struct tuple *first = &sample->id.tuple;
 
@@ -192,6 +226,20 @@ INLINE void submit(struct record *record)
 		COUNT(lost);
 }
 
+/* For recordings, in a namespace that has the number of an earlier one. */
+struct reused_netns {
+	u32 netns_life;
+};
+DEFINE_SECTION(reused_netns, 11);
+
+INLINE void add_netns_life(struct record *record)
+{
+	struct netns_life *life = map_find(netns_lives, &record->id.tuple.netns);
+
+	if (life && life->number)
+		ADD_SECTION(record, reused_netns)->netns_life = life->number;
+}
+
 INLINE void send_on(struct scratch *scratch)
 {
 	struct session *state = map_single(session);
@@ -199,11 +247,13 @@ INLINE void send_on(struct scratch *scratch)
 	struct identity *id = &record->id;
 	struct tally_key *key = &scratch->key;
 
-	if (!state || !state->enabled || !record_wanted(record))
+	if (!tracing_at(state, record->time_ns) || !record_wanted(record))
 		return;
 
 	id->outcome.port = id->outcome.role == ROLE_CLIENT ? id->tuple.rport :
 			   id->outcome.role == ROLE_SERVER ? id->tuple.lport : 0;
+	if (SETTINGS.ancestors)
+		add_netns_life(record);
 	if (record->length >= ALL_SECTIONS_BYTES) {
 		COUNT(lost);
 		return;
@@ -231,7 +281,7 @@ SUBPROGRAM int send_slot_on(u32 slot)
 	return 0;
 }
 
-/* Reports a record that WITH_RECORD gave. The record stays as it is, and can be reported again. */
+/* Reports a record that WITH_RECORD gave. It can be reported again. */
 INLINE void emit(struct record *record)
 {
 	struct scratch *scratch = (struct scratch *)record;

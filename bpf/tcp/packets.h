@@ -83,7 +83,7 @@ INLINE u32 netns_of_packet(struct sk_buff *skb)
 		device = READ(route->dev);
 		net = READ(device->nd_net.net);
 	}
-	return READ(net->ns.inum);
+	return netns_number(net);
 }
 
 /* Gives false unless it is TCP. Leaves the namespace to the caller, who may not need it. */

@@ -47,7 +47,7 @@ INLINE void begin_setup(struct sock *sk, u64 entered_ns)
 	struct setup *setup = map_make(setups, &sk, BPF_ANY);
 
 	if (!setup) {
-		COUNT(untracked);
+		COUNT_FULL(SETUPS);
 		return;
 	}
 	setup->born_ns = entered_ns;

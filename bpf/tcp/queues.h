@@ -37,7 +37,7 @@ INLINE void report_full_queue(struct record *record, struct sock *listener, stru
 	struct conn *conn = find_listener_conn(listener);
 	struct net *net = net_of(listener);
 
-	packet.tuple.netns = READ(net->ns.inum);
+	packet.tuple.netns = netns_number(net);
 	start_packet_record(record, &packet, evidence | EVIDENCE(DROP_INBOUND));
 	if (conn)
 		record->id.owner = conn->owner;

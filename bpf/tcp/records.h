@@ -24,12 +24,12 @@ struct outcome {
 	u64 evidence;
 	u32 drop_reason;
 	u16 error;
-	u16 port; /* the server's, whichever end this is */
 	u8 kind;
 	u8 role;
 	u8 segment;
 	u8 old_state;
 	u8 new_state;
+	u16 port; /* the server's, whichever end this is; last, as it decides no cause */
 };
 
 /* What happened, to whom, and where. */

@@ -16,6 +16,8 @@ struct drop_reasons {
 struct tcp_settings {
 	struct drop_reasons drop_reasons;
 	u32 jiffy_ns;
+	u32 max_connections;
+	u32 max_ports; /* for metrics, how many ports are counted by number; otherwise 0 */
 	s32 canary;    /* the bad argument by which the tracer marks calls of its own */
 	u8 call_hooks; /* something sees the socket calls return */
 	u8 phases;

@@ -9,9 +9,7 @@ INLINE struct net *net_of(struct sock *sk)
 
 INLINE u32 netns_of(struct sock *sk)
 {
-	struct net *net = net_of(sk);
-
-	return READ(net->ns.inum);
+	return netns_number(net_of(sk));
 }
 
 INLINE bool in_wanted_netns(struct sock *sk)
@@ -93,14 +91,7 @@ INLINE struct sock *as_tcp(struct sock *sk)
 
 INLINE struct socket *socket_of_fd(int fd)
 {
-	struct files_struct *files = READ(running_task()->files);
-	struct fdtable *table = READ(files->fdt);
-
-	if ((u32)fd >= READ(table->max_fds))
-		return NULL;
-
-	struct file **open_files = READ(table->fd);
-	struct file *file = READ(open_files[(u32)fd]);
+	struct file *file = file_of_fd(fd);
 	struct inode *inode = READ(file->f_inode);
 
 	return (READ(inode->i_mode) & S_IFMT) == S_IFSOCK ? READ(file->private_data) : NULL;

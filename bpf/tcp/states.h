@@ -17,14 +17,17 @@ DEFINE_SECTION(listen_call, 2);
 /* The change that was last handled on this CPU: the socket's address plus its new state. */
 DEFINE_MAP(last_change, PERCPU_ARRAY, 1, u32, u64);
 
+/* The socket that last began to listen on this CPU. */
+DEFINE_MAP(last_listen, PERCPU_ARRAY, 1, u32, struct sock *);
+
 /* Only SYN_SENT and LISTEN are set while the socket's owner is the running task. The other changes
  * happen under whichever task a packet or timer interrupts. */
-INLINE void own_by_caller(struct conn *conn, struct sock *sk)
+INLINE void find_caller(struct owner *owner, struct sock *sk)
 {
 	struct sock *first = joined_subflow(sk);
 
 	if (!first) {
-		running_owner(&conn->owner);
+		running_owner(owner);
 		return;
 	}
 
@@ -32,25 +35,48 @@ INLINE void own_by_caller(struct conn *conn, struct sock *sk)
 	struct conn *sibling = find_conn(first) ?: adopt(first, state_of(first));
 
 	if (sibling)
-		conn->owner = sibling->owner;
+		*owner = sibling->owner;
+	else
+		ZERO(*owner);
 }
 
-INLINE void begin_connect(struct sock *sk, u64 now)
+INLINE void begin_connect(struct record *record, struct sock *sk, u64 now)
 {
-	struct conn *conn = in_wanted_netns(sk) ? new_conn(sk, ROLE_CLIENT, now) : NULL;
+	struct owner *owner = &record->id.owner;
+
+	if (!in_wanted_netns(sk))
+		return;
+	find_caller(owner, sk);
+	if (SETTINGS.filters & OWNER_FILTERS && owner_hides(owner, netns_of(sk)))
+		return;
+
+	struct conn *conn = new_conn(sk, ROLE_CLIENT, false, now);
 
 	if (!conn)
 		return;
 	conn->state = TCP_SYN_SENT;
+	conn->owner = *owner;
 	begin_attempt(&conn->attempt, sk);
-	own_by_caller(conn, sk);
+}
+
+/* Without call hooks, a listen is held until Python asks for it, and thousands may come first. */
+INLINE void finish_last_listen(struct record *record, struct sock *next)
+{
+	struct sock **last = SETTINGS.tcp.call_hooks ? NULL : map_single(last_listen);
+
+	if (!last)
+		return;
+	on_release_request(record, *last, false);
+	*last = next;
 }
 
 INLINE void begin_listen(struct record *record, struct sock *sk, u64 now)
 {
-	struct conn *conn = new_conn(sk, ROLE_SERVER, now);
-
+	finish_last_listen(record, sk);
 	forget_setup(sk);
+
+	struct conn *conn = new_conn(sk, ROLE_SERVER, true, now);
+
 	if (!conn)
 		return;
 	conn->state = TCP_LISTEN;
@@ -65,9 +91,8 @@ INLINE void begin_listen(struct record *record, struct sock *sk, u64 now)
 	ADD_SECTION(record, listen_call)->backlog = READ(sk->sk_max_ack_backlog);
 	if (conn->tuple.lport)
 		register_listener(sk, conn->inode, record);
-	if (!hold(record, conn, sk))
-		COUNT(untracked);
-	note_listener_change();
+	hold(record, conn, sk);
+	note_listener_change(conn->inode);
 }
 
 INLINE void begin_child(struct record *record, struct sock *sk, u64 now)
@@ -80,8 +105,10 @@ INLINE void begin_child(struct record *record, struct sock *sk, u64 now)
 	if (!in_wanted_netns(listener ?: sk))
 		return;
 
-	struct conn *conn = new_conn(sk, ROLE_SERVER, now);
+	struct conn *conn = new_conn(sk, ROLE_SERVER, false, now);
 
+	if (parent)
+		note_arrival(listener, parent->inode, parent->tuple.netns);
 	if (!conn)
 		return;
 	conn->state = TCP_SYN_RECV;
@@ -123,6 +150,14 @@ INLINE void note_unsent_connect(struct record *record, struct sock *sk)
 	add_port_range(record, sk);
 }
 
+/* For a socket that leaves SYN_SENT. One that connect() has returned from has moved on. */
+INLINE bool in_connect_call(struct sock *sk)
+{
+	struct socket *socket = READ(sk->sk_socket);
+
+	return (int)READ(socket->state) == SS_UNCONNECTED && !READ(sk->sk_shutdown);
+}
+
 INLINE void report_connect(struct record *record, struct conn *conn, struct sock *sk, bool failed,
 			   u64 now)
 {
@@ -130,8 +165,10 @@ INLINE void report_connect(struct record *record, struct conn *conn, struct sock
 	u32 retries = READ(TCP_SOCK(sk)->total_retrans);
 	struct setup *setup = find_setup(sk);
 	bool wait_for_return = setup && setup->caller_waits;
+	bool unsent = failed && !READ(TCP_SOCK(sk)->segs_out);
 
-	if (!kind_wanted(KIND_CONNECT))
+	/* Fast Open lets connect() return with nothing sent. Closed then, it has made no attempt. */
+	if (!kind_wanted(KIND_CONNECT) || (unsent && !in_connect_call(sk)))
 		return;
 	start_record(record, conn, KIND_CONNECT, now);
 	record->elapsed_ns = since(conn->began_ns, now);
@@ -140,9 +177,9 @@ INLINE void report_connect(struct record *record, struct conn *conn, struct sock
 		outcome->evidence |= EVIDENCE(FAILED);
 		if (conn->reset_received)
 			outcome->evidence |= EVIDENCE(RESET_RECEIVED);
-		outcome->error = READ(sk->sk_err);
+		outcome->error = unsent ? 0 : READ(sk->sk_err); /* only a SYN clears an old one */
 	}
-	if (failed && !outcome->error && !READ(TCP_SOCK(sk)->segs_out) && !READ(sk->sk_shutdown)) {
+	if (unsent) {
 		note_unsent_connect(record, sk);
 		wait_for_return = SETTINGS.tcp.call_hooks;
 	} else if (failed || retries) {
@@ -215,9 +252,12 @@ INLINE void advance(struct record *record, struct conn *conn, struct sock *sk, i
 	if (conn->opened && new == TCP_CLOSE && kind_wanted(KIND_CLOSE))
 		report_close(record, conn, sk, old, now);
 
-	/* Only now are the ports known, by which the filters may hide it. */
-	if (opening && new != TCP_CLOSE && !conn->holding && !tuple_wanted(&conn->tuple))
-		map_delete(conns, &sk);
+	/* Only now are the ports known, by which the filters may hide it. Where a call hook will see
+	 * the accept, it may yet get another owner. */
+	if (opening && new != TCP_CLOSE && !conn->holding &&
+	    (!tuple_wanted(&conn->tuple) ||
+	     (!SETTINGS.tcp.call_hooks && conn->began_ns && owner_hides(&conn->owner, conn->tuple.netns))))
+		delete_conn((u64)sk);
 }
 
 /* After a gap, the time in the old state is unknown, and the handshake may be long over. */
@@ -261,7 +301,7 @@ INLINE void on_state_change(struct record *record, struct sock *sk, int old, int
 	if (cloned) {
 		begin_child(record, sk, bpf_ktime_get_ns());
 	} else if (new == TCP_SYN_SENT) {
-		begin_connect(sk, bpf_ktime_get_ns());
+		begin_connect(record, sk, bpf_ktime_get_ns());
 	} else if (new == TCP_LISTEN) {
 		begin_listen(record, sk, bpf_ktime_get_ns());
 	} else if (conn || (conn = adopt(sk, old))) {

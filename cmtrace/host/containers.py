@@ -1,22 +1,29 @@
-"""Container and pod ids, from the cgroup names of Docker, containerd, CRI-O and Podman."""
+"""Which containers run on this host, and in which network namespaces."""
 
-import re
+from collections import defaultdict
+from collections.abc import Iterable
 
-# With systemd a container is PREFIX-ID.scope; without, a directory named by its id. The scopes of
-# conmon hold the runtime's monitor, not the container.
-_CONTAINER = re.compile(
-    r"(?:/|/(?:docker|cri-containerd|crio|libpod|libpod-payload|nerdctl)-|:cri-containerd:)"
-    r"([0-9a-f]{64})(?:\.scope)?(?=/|$)"
-)
-_POD = re.compile(r"[/-]pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})(?=[./]|$)")
+from cmtrace.host import cgroups, processes
+from cmtrace.model.containers import container_ids, identify
+
+__all__ = ["by_netns", "identify", "members_by_netns"]
 
 
-def container_ids(cgroup: str) -> list[str]:
-    """Outermost first: containers can nest."""
-    return _CONTAINER.findall(cgroup)
+def members_by_netns(paths: Iterable[str]) -> dict[int, list[tuple[str, int]]]:
+    """Each of these cgroups with a process of its own. The host's namespace is no container's."""
+    found = defaultdict(list)
+    hosts = {None, processes.netns(1), processes.netns("self")}
+    for path in paths:
+        for pid in cgroups.members(path)[:1]:
+            if (netns := processes.netns(pid)) not in hosts:
+                found[netns or 0].append((path, pid))
+    return found
 
 
-def identify(cgroup: str | None) -> tuple[str | None, str | None]:
-    """The innermost container's id and its pod's uid."""
-    containers, pods = container_ids(cgroup or ""), _POD.findall(cgroup or "")
-    return containers[-1] if containers else None, pods[-1].replace("_", "-") if pods else None
+def by_netns() -> dict[int, tuple[str, ...]]:
+    """The ids of the containers in each namespace."""
+    members = members_by_netns(path for _, path in cgroups.walk() if container_ids(path))
+    return {
+        netns: tuple(sorted({name for path, _ in found for name in container_ids(path)}))
+        for netns, found in members.items()
+    }

@@ -15,6 +15,8 @@ from cmtrace.model.values import NAMED_NAMESPACES
 T = TypeVar("T")
 CLONE_NEWNET = 0x40000000
 _RESCAN_S = 0.5
+#: A scan takes longer on a larger host, and may use this share of the time.
+_SCANNING_SHARE = 0.01
 
 
 def _inode(path: Path) -> int | None:
@@ -60,14 +62,15 @@ class Namespaces:
             if path and _inode(path) == inode:
                 self.paths[inode] = path
                 return path
-        if time.monotonic() - self._scanned < _RESCAN_S:
+        if time.monotonic() < self._rescan_at:
             return None
         self._scan()
         return self.paths.get(inode)
 
     def _scan(self) -> None:
+        began = time.monotonic()
         paths = [Path(f"/proc/{pid}/ns/net") for pid in (os.getpid(), *processes.pids())]
         with suppress(OSError):
             paths += NAMED_NAMESPACES.iterdir()
         self.paths = {inode: path for path in reversed(paths) if (inode := _inode(path))}
-        self._scanned = time.monotonic()
+        self._rescan_at = began + max(_RESCAN_S, (time.monotonic() - began) / _SCANNING_SHARE)

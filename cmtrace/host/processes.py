@@ -1,7 +1,7 @@
 """What /proc says of processes. Any of them may exit, or be closed to us, at any moment."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -35,8 +35,9 @@ def describe(pid: int) -> Process | None:
     return Process(pid, int(fields[1]), head.partition(b"(")[2][:15], int(fields[19]))
 
 
-def oldest_first() -> list[Process]:
-    return sorted(filter(None, map(describe, pids())), key=lambda p: (p.started, p.pid))
+def oldest_first(skip: Container[int] = ()) -> list[Process]:
+    found = (describe(pid) for pid in pids() if pid not in skip)
+    return sorted(filter(None, found), key=lambda p: (p.started, p.pid))
 
 
 def status_number(pid: int, field: str) -> int | None:
@@ -48,13 +49,6 @@ def status_number(pid: int, field: str) -> int | None:
 def cgroup_path(pid: int | str) -> str | None:
     lines = os.fsdecode(read(pid, "cgroup")).splitlines()
     return next((line[3:] for line in lines if line.startswith("0::")), None)
-
-
-def ancestors(pid: int) -> tuple[int, ...]:
-    found: list[int] = []
-    while (process := describe(pid)) and (pid := process.parent) and pid not in found:
-        found.append(pid)
-    return tuple(found)
 
 
 def netns(pid: int | str) -> int | None:

@@ -2,8 +2,9 @@
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from ctypes import c_int32, sizeof
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,12 +77,14 @@ def _parse(message: bytes) -> Listening:
     )
 
 
-def listening() -> list[Listening]:
+def listening(ports: Iterable[int] = (0,)) -> list[Listening]:
+    """On these ports, of which 0 stands for all."""
     found: list[Listening] = []
     header = _Header(length=sizeof(_Header) + sizeof(_Request), type=_BY_FAMILY, flags=_DUMP)
     request = _Request(protocol=socket.IPPROTO_TCP, extensions=1 << _SKMEMINFO - 1, states=_LISTEN)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as link:
-        for request.family in (socket.AF_INET, socket.AF_INET6):
+        for port, request.family in product(ports, (socket.AF_INET, socket.AF_INET6)):
+            request.id.sport = socket.htons(port)
             link.send(bytes(header) + bytes(request))
             found += map(_parse, _messages(link))
     return found

@@ -33,6 +33,7 @@ class Bpf(IntEnum):
     RAW_TRACEPOINT_OPEN = 17
     MAP_FREEZE = 22
     MAP_LOOKUP_BATCH = 24
+    MAP_DELETE_BATCH = 27
     ENABLE_STATS = 32
 
 

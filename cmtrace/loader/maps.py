@@ -4,7 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from ctypes import create_string_buffer
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from cmtrace.loader.bpf import Bpf, MapBatch, MapCreate, MapElement, bpf, object_name
 from cmtrace.loader.btf import CType, MapDefinition
 
-HASH, ARRAY, LPM_TRIE = 1, 2, 11
+HASH, ARRAY, LRU_HASH, LPM_TRIE = 1, 2, 9, 11
 NO_PREALLOC, READ_ONLY_FOR_PROGRAMS, MMAPABLE = 1, 1 << 7, 1 << 10
 _NOEXIST = 1
 _BATCH = 512
@@ -26,8 +26,13 @@ def _encode(ctype: CType, item: Any) -> bytes:
     return bytes(ctype(item) if isinstance(item, int) else item).ljust(_size(ctype), b"\0")
 
 
-def _decode(ctype: CType, raw: Any, index: int = 0) -> Any:
-    item = ctype.from_buffer_copy(raw, index * _size(ctype))
+def _split(buffer: Any, size: int, count: int) -> list[bytes]:
+    raw = buffer.raw
+    return [raw[at : at + size] for at in range(0, count * size, size)]
+
+
+def _decode(ctype: CType, raw: Any) -> Any:
+    item = ctype.from_buffer_copy(raw)
     return item if isinstance(item, ctypes.Structure) else item.value
 
 
@@ -80,8 +85,12 @@ class Map:
 
     def items(self) -> Iterator[tuple[Any, Any]]:
         """It is safe to delete entries meanwhile."""
-        keys = create_string_buffer(_BATCH * _size(self.key))
-        values = create_string_buffer(_BATCH * _size(self.value))
+        for key, value in self.raw_items():
+            yield _decode(self.key, key), _decode(self.value, value)
+
+    def raw_items(self) -> Iterator[tuple[bytes, bytes]]:
+        key_size, value_size = _size(self.key), _size(self.value)
+        keys, values = (create_string_buffer(_BATCH * size) for size in (key_size, value_size))
         position, more = create_string_buffer(8), True
         request = MapBatch(map_fd=self.fd, out_batch=position, keys=keys, values=values)
         while more:
@@ -91,8 +100,20 @@ class Map:
             except FileNotFoundError:
                 more = False
             request.in_batch = position
-            for index in range(request.count):
-                yield _decode(self.key, keys, index), _decode(self.value, values, index)
+            found = _split(keys, key_size, request.count), _split(values, value_size, request.count)
+            yield from zip(*found, strict=True)
+
+    def delete_all(self, keys: Sequence[bytes]) -> None:
+        """For keys that nothing else deletes."""
+        if keys:
+            joined = create_string_buffer(b"".join(keys))
+            bpf(Bpf.MAP_DELETE_BATCH, MapBatch(map_fd=self.fd, keys=joined, count=len(keys)))
+
+    def take_keys(self) -> list[Any]:
+        """Empties a map that serves as a set."""
+        keys = [] if self.is_empty() else [key for key, _ in self.raw_items()]
+        self.delete_all(keys)
+        return [_decode(self.key, key) for key in keys]
 
     def freeze(self) -> None:
         bpf(Bpf.MAP_FREEZE, MapElement(map_fd=self.fd))

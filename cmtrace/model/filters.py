@@ -17,9 +17,10 @@ from cmtrace.model.matching import Test, address_in, negated, one_of, port_in
 from cmtrace.model.text import decode_name
 from cmtrace.model.values import Given, Network, parse_list, parse_option
 
-#: In the order of testing. In a live trace each tracer applies its own filters, TCP's in the
-#: kernel; only those of the group "decoded" wait until the events are made.
-Group = Literal["kind", "time", "outcome", "decoded", "owner", "address"]
+#: In the order of testing: those that learn from what they see come early. In a live trace each
+#: tracer applies its own filters, TCP's in the kernel; only those of the group "decoded" wait
+#: until the events are made.
+Group = Literal["time", "owner", "address", "kind", "outcome", "decoded"]
 
 
 class FilterOptions(TypedDict, total=False):
@@ -136,7 +137,7 @@ _protocol = partial(values.choice, choices=PROTOCOLS, noun="a protocol")
 # fmt: off
 FILTERS = [
     Filter("-p --pid", "owner", "These processes, with their threads and descendants.",
-           lambda f: matching.process_in(f.pid, f.children), "PID", values.pid),
+           lambda f: matching.ProcessIn(f.pid, f.children), "PID", values.pid),
     Filter("--no-children", "owner", "Leave out the descendants of --pid or the command.",
            None, stored_as="children"),
     Filter("--comm", "owner", "Processes of this name, or a kernel module.",
@@ -149,7 +150,7 @@ FILTERS = [
            lambda f: matching.container_in(f.container), "ID", values.container),
 
     Filter("--netns", "address", "This network namespace.",
-           lambda f: one_of(f.netns, "netns"), "NAME|PATH|INODE", values.netns),
+           lambda f: matching.NetnsIn(f.netns), "NAME|PATH|INODE", values.netns),
     Filter("-P --port", "address", "At either end, such as 80,https,9000-9010.",
            lambda f: port_in(f.port, "lport", "rport"), "PORT", values.port_range),
     Filter("--lport", "address", "The local port.",

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from ipaddress import ip_address
+from itertools import chain, repeat
 from operator import attrgetter
 
 from cmtrace.events import Event, Lost, format_time
+from cmtrace.model.containers import container_ids
 from cmtrace.model.values import Network
 
 Test = Callable[[Event], object]
@@ -73,9 +75,52 @@ def until(time_ns: int) -> Test:
     return lambda event: event.time <= last
 
 
-def process_in(pids: Iterable[int], descendants: bool) -> Test:
-    wanted = set(pids)
-    return lambda e: e.pid in wanted or (descendants and not wanted.isdisjoint(e.ancestors))
+class FirstLife:
+    """A filter names what first has a number in the recording, not what gets the number later.
+    Life 0 is older than its run, so it is never one of those."""
+
+    def __init__(self, option: str, noun: str) -> None:
+        self._option, self._noun = option, noun
+        self._first: dict[tuple[str | None, int], int] = {}
+        #: The number and time of the first event that was left out for that.
+        self._left_out: tuple[int, str] | None = None
+
+    def caveat(self) -> str | None:
+        if not self._left_out:
+            return None
+        number, time = self._left_out
+        return (
+            f"{self._option} {number} shows the first {self._noun} that had the number: "
+            f"for the next, add --since {time}"
+        )
+
+    def _is_first(self, event: Event, number: int, life: int) -> bool:
+        if life in (self._first.setdefault((event.host, number), life), 0):
+            return True
+        self._left_out = self._left_out or (number, event.time)
+        return False
+
+
+class ProcessIn(FirstLife):
+    def __init__(self, pids: Iterable[int], descendants: bool) -> None:
+        super().__init__("--pid", "process")
+        self._wanted, self._descendants = frozenset(pids), descendants
+
+    def __call__(self, event: Event) -> bool:
+        ancestors = event.ancestors if self._descendants else ()
+        if event.pid not in self._wanted and self._wanted.isdisjoint(ancestors):
+            return False
+        line = zip((event.pid, *ancestors), chain(event.pid_lives, repeat(0)), strict=False)
+        return any(pid in self._wanted and self._is_first(event, pid, life) for pid, life in line)
+
+
+class NetnsIn(FirstLife):
+    def __init__(self, numbers: Iterable[int]) -> None:
+        super().__init__("--netns", "namespace")
+        self._wanted = frozenset(numbers)
+
+    def __call__(self, event: Event) -> bool:
+        return event.netns in self._wanted and self._is_first(event, event.netns, event.netns_life)
 
 
 def cgroup_in(roots: Sequence[str]) -> Test:
@@ -84,13 +129,21 @@ def cgroup_in(roots: Sequence[str]) -> Test:
 
 
 def container_in(prefixes: tuple[str, ...]) -> Test:
-    """An event without an owner belongs to the container that was seen in its namespace."""
-    namespaces: set[tuple[str | None, int | None]] = set()
+    """An event without an owner belongs to the containers in its namespace. Where a recording
+    does not name them, they are those that have been seen there."""
+    seen: set[tuple[str | None, int | None]] = set()
+
+    @lru_cache(maxsize=4096)
+    def listed(container: str | None, cgroup: str | None) -> bool:
+        nested = container_ids(cgroup or "")
+        return any(name.startswith(prefixes) for name in (container or "", *nested))
 
     def test(event: Event) -> bool:
-        if event.container and event.container.startswith(prefixes):
-            namespaces.add((event.host, event.netns))
+        if listed(event.container, event.cgroup):
+            seen.add((event.host, event.netns))
             return True
-        return event.comm is None and (event.host, event.netns) in namespaces
+        if event.netns_containers is not None:
+            return any(name.startswith(prefixes) for name in event.netns_containers)
+        return event.comm is None and (event.host, event.netns) in seen
 
     return test

@@ -34,6 +34,8 @@ class Counting(msgspec.Struct, frozen=True):
     timing: bool = False
     #: The table's capacity. It is emptied each second.
     rows: int = 1 << 15
+    #: For metrics, how many ports are counted by number. The rest are counted as `other`.
+    max_ports: int = 0
 
 
 class Options(msgspec.Struct, frozen=True):

@@ -14,7 +14,7 @@ from cmtrace.session.session import Session
 
 #: A message arrives before the kernel has found whose it is, so its event waits for that long.
 HOLD_NS = 500_000_000
-_OF_END = ["conn", "netns", "laddr", "lport", "raddr", "rport", "role", "port", "device", "netdev"]
+_OF_END = ["conn", "laddr", "lport", "raddr", "rport", "role", "port", "device", "netdev"]
 _OF_END += ["lgid", "rgid", "service_id", "pkey", "qpn", "remote_qpn", "comm_id", "remote_comm_id"]
 _values_of = attrgetter(*_OF_END)
 
@@ -32,7 +32,7 @@ class Reporter:
         self._events: list[Event] = []
         filters = session.filters
         self._kinds = frozenset(filters.events)
-        self._tests = filters.tests("outcome", "address")
+        self._tests = filters.but(netns=()).tests("outcome", "address")
         # A process that is killed leaves the kernel's filter before its ids are destroyed. An id
         # that is first seen then is older than the trace, so its owner is one of these.
         followed = tuple(pid for pid, _ in session.maps["followed"].items())
@@ -66,12 +66,13 @@ class Reporter:
         known = {"time": self._session.clock.text(time_ns), "proto": "rdma", "ok": True}
         known |= self._session.owners.fields(end.owner) if end.owner else {"comm": end.module}
         known |= dict(zip(_OF_END, _values_of(end), strict=True))
+        known |= self._session.netns_fields(end.netns)
         if isinstance(mad := fields.pop("mad", None), Mad):
             known |= self._of_message(mad)
         event = make(kind, **known | fields)
         if event.role == "client" and event.laddr in ("0.0.0.0", "::"):
             event.laddr = None
-        if self._owner_wanted(end, event):
+        if self._session.selection.wants_netns(end.netns or 0) and self._owner_wanted(end, event):
             self._events.append(event)
 
     def _of_message(self, mad: Mad) -> dict[str, object]:

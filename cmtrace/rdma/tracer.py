@@ -1,10 +1,9 @@
 """Traces RDMA: finds what this host lets it see, and turns the ring's hook records into events."""
 
-import time
-
 from cmtrace.errors import Unavailable
 from cmtrace.host import modules, privileges
 from cmtrace.host.blind_spots import BlindSpot
+from cmtrace.host.clock import kernel_ns
 from cmtrace.loader.btf import KERNEL_BTF
 from cmtrace.loader.objects import open_object
 from cmtrace.loader.probes import Probes
@@ -100,7 +99,7 @@ class RdmaTracer(ProbeTracer):
             self._follower.wire.sees_ids = self._reporter.holds = True
 
     def read(self, batch: Batch) -> None:
-        known_until_ns = time.monotonic_ns()
+        known_until_ns = kernel_ns()
         for record in self._decoder.read(self.ring.read()):
             self._follower.follow(record)
             known_until_ns = record.time_ns
@@ -108,9 +107,9 @@ class RdmaTracer(ProbeTracer):
 
     def sweep(self, batch: Batch, enabled: bool) -> None:
         ends = self._follower.ends
-        ends.expire(time.monotonic_ns())
+        ends.expire(kernel_ns())
         if ends.evicted:
-            self._session.state.untracked += ends.evicted
+            self._session.refuse("connections", ends.evicted)
             ends.evicted = 0
         self._host.refresh()
 

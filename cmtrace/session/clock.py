@@ -3,6 +3,7 @@
 import time
 
 from cmtrace.events import NS_PER_S, format_time
+from cmtrace.host.clock import kernel_ns
 
 _STEP_NS = 1_000_000
 _CLOCK_MONOTONIC_COARSE = 6
@@ -20,7 +21,7 @@ class Clock:
 
     def follow_steps(self) -> None:
         """Takes the new offset if the wall clock has been set."""
-        before, wall, after = time.monotonic_ns(), time.time_ns(), time.monotonic_ns()
+        before, wall, after = kernel_ns(), time.time_ns(), kernel_ns()
         disturbed = after - before > _STEP_NS / 10
         if not self.offset_ns or (not disturbed and abs(wall - after - self.offset_ns) > _STEP_NS):
             self.offset_ns = wall - after
@@ -29,4 +30,4 @@ class Clock:
         return format_time(monotonic_ns + self.offset_ns)
 
     def now(self) -> str:
-        return self.text(time.monotonic_ns())
+        return self.text(kernel_ns())

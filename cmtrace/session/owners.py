@@ -5,11 +5,13 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from cmtrace.host import cgroups, containers, processes
+from cmtrace.host import cgroups, processes
 from cmtrace.loader.btf import Btf
 from cmtrace.loader.maps import Map
+from cmtrace.model import containers
 from cmtrace.model.memo import Memo
 from cmtrace.model.text import decode_name
+from cmtrace.session.lineages import Lineages
 
 _REWALK_S = 1
 
@@ -27,19 +29,20 @@ class Owners:
     """Each owner is given as the bytes of a struct owner, by which `named` is indexed too."""
 
     def __init__(
-        self, types: Btf, maps: Mapping[str, Map], paths: cgroups.Paths, with_ancestors: bool
+        self, types: Btf, maps: Mapping[str, Map], paths: cgroups.Paths, lineages: Lineages | None
     ) -> None:
+        """Only a recording has `lineages`."""
         self._struct, self.flags = types.struct("owner"), types.enum("owner_flag")
-        self._maps, self._paths, self._with_ancestors = maps, paths, with_ancestors
+        self._maps, self._paths, self._lineages = maps, paths, lineages
         self._cgroups: dict[int, str] = {}
         self._walked = -float("inf")
         self.named = Memo(self._name)
-        self._ancestors = Memo(self._find_ancestors)
 
     def fields(self, raw: bytes) -> dict[str, object]:
         owner = self.named[raw]
-        ancestors = self._ancestors[raw] if self._with_ancestors and owner.pid else ()
-        return owner._asdict() | {"ancestors": ancestors}
+        if not (self._lineages and owner.pid):
+            return owner._asdict()
+        return owner._asdict() | self._lineages.fields[self._struct.from_buffer_copy(raw).pid]
 
     def wanted(self, raw: bytes) -> bool:
         """Whether it passed the kernel's owner filters."""
@@ -47,7 +50,8 @@ class Owners:
 
     def of_process(self, process: processes.Process) -> Any:
         """The struct owner of a process that is older than the tracer."""
-        owner = self._struct(pid=process.pid, flags=self.flags["PROCESS"])
+        pid = self._lineages.id_of(process.pid) if self._lineages else process.pid
+        owner = self._struct(pid=pid, flags=self.flags["PROCESS"])
         owner.uid = processes.status_number(process.pid, "Uid") or 0
         owner.cgroup = cgroups.id_of(self._paths.of_process(process.pid)) or 0
         owner.comm = type(owner.comm).from_buffer_copy(process.comm.ljust(15, b"\0"))
@@ -58,14 +62,9 @@ class Owners:
         comm = decode_name(bytes(owner.comm)) if owner.flags else None
         if not owner.flags & self.flags["PROCESS"]:
             return Owner(comm=comm)
-        cgroup = self._cgroup_path(owner.cgroup, owner.pid)
-        return Owner(owner.pid or None, comm, owner.uid, cgroup, *containers.identify(cgroup))
-
-    def _find_ancestors(self, raw: bytes) -> tuple[int, ...]:
-        pid = self._struct.from_buffer_copy(raw).pid
-        if lineage := self._maps["lineages"].get(pid):
-            return tuple(filter(None, lineage.pids))
-        return processes.ancestors(pid)
+        pid = self._lineages.pid_of(owner.pid) if self._lineages else owner.pid
+        cgroup = self._cgroup_path(owner.cgroup, pid)
+        return Owner(pid or None, comm, owner.uid, cgroup, *containers.identify(cgroup))
 
     def _cgroup_path(self, number: int, pid: int) -> str | None:
         if recent := self._maps["cgroup_paths"].get(number):

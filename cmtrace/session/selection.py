@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from cmtrace.errors import BadValue
 from cmtrace.events import Event, make
 from cmtrace.host import cgroups, containers, processes
+from cmtrace.host.namespaces import Namespaces
 from cmtrace.loader.btf import Btf
 from cmtrace.loader.maps import Map
 from cmtrace.model.addresses import IPV4_MAPPED
+from cmtrace.model.containers import container_ids
 from cmtrace.model.filters import Filters
+from cmtrace.session.netns_lives import NetnsLives
 from cmtrace.session.owners import Owners
 
-#: These name processes and cgroups that come and go, so they have maps of their own.
-_FOLLOWED = ("pid", "cgroup", "container")
+#: These name things that come and go, so they have maps of their own.
+_FOLLOWED = ("pid", "cgroup", "container", "netns")
 
 
 def _process_of(pid: int) -> int:
@@ -44,9 +48,7 @@ def _container_roots(prefix: str) -> list[str]:
     roots = [
         path
         for path in paths
-        if any(
-            name.startswith(prefix) for name in containers.container_ids(path[path.rindex("/") :])
-        )
+        if any(name.startswith(prefix) for name in container_ids(path[path.rindex("/") :]))
     ]
     if not roots:
         raise BadValue(f"no running container has the id {prefix!r}: see `docker ps`", "container")
@@ -81,9 +83,11 @@ class Selection:
             "ip_version": filters.ip_version or 0,
         }
 
-    def write(self, paths: cgroups.Paths) -> None:
+    def write(self, paths: cgroups.Paths, lives: NetnsLives) -> None:
         """Call it with the owner hooks attached, so that no fork or new cgroup is missed."""
+        self._lives = lives
         self._write_values()
+        self._list_namespaces()
         self._follow_processes()
         for name, roots in self._roots.items():
             for root in roots:
@@ -93,28 +97,38 @@ class Selection:
         self.list_container_namespaces()
 
     def list_container_namespaces(self) -> None:
-        """A container that restarts has a new one. The host's own belongs to no container."""
+        """A container that restarts has a new one."""
+        if not (self._maps and self._roots["container"]):
+            return
         paths = [path for root in self._roots["container"] for _, path in cgroups.walk(root)]
-        found = {processes.netns(pid) for path in paths for pid in cgroups.members(path)[:1]}
-        for netns in found - {processes.netns(1), processes.netns("self")}:
-            if netns and self._maps:
-                self._list("container", netns.to_bytes(4, "big"))
+        for netns, ((_, pid), *_) in containers.members_by_netns(paths).items():
+            self._lives.list_by_path(self._numbers["container"], netns, Path(f"/proc/{pid}/ns/net"))
+
+    def wants_netns(self, netns: int) -> bool:
+        """Whether --netns lets through the namespace that has this number now."""
+        return not self._filters.netns or self._lives.listed(self._numbers["netns"], netns)
 
     def wants(self, owner: Any) -> bool:
         """Judges a struct owner as process_matches in bpf/owners.h does."""
-        filters = self._filters
+        named = self._owners.named[bytes(owner)]
         needed = sum(1 << self._numbers[name] for name, roots in self._roots.items() if roots)
         return (
-            (not filters.pid or self._maps["followed"].get(owner.pid) is not None)
-            and all(
-                test(make(Event, **self._owners.named[bytes(owner)]._asdict()))
-                for test in self._plain_owner_tests
-            )
+            (not self._filters.pid or self._maps["followed"].get(named.pid or 0) is not None)
+            and all(test(make(Event, **named._asdict())) for test in self._plain_owner_tests)
             and (
                 not needed
                 or (self._maps["cgroup_matches"].get(owner.cgroup) or 0) & needed == needed
             )
         )
+
+    def _list_namespaces(self) -> None:
+        number = self._numbers["netns"]
+        paths = Namespaces().paths if self._filters.netns else {}
+        for netns in self._filters.netns:
+            if netns in paths:
+                self._lives.list_by_path(number, netns, paths[netns])
+            if not (self.wants_netns(netns) or self._lives.list_by_number(number, netns)):
+                raise BadValue("that is too many namespaces: name fewer", "netns")
 
     def _list(self, name: str, value: bytes, free_bits: int = 0, ip_version: int = 0) -> None:
         table = self._maps["filter_values"]
@@ -153,7 +167,8 @@ class Selection:
         # A descendant may fork before it is followed, so look until nothing is new.
         while fresh:
             for pid in fresh:
-                self._maps["followed"].store(pid, int(self._filters.children))
+                if not self._maps["followed"].store(pid, int(self._filters.children)):
+                    raise BadValue("that is too many processes: select them by --cgroup", "pid")
             known |= fresh
             fresh = set()
             for process in processes.oldest_first() if self._filters.children else ():

@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 import resource
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
@@ -26,6 +27,8 @@ from cmtrace.loader.probes import Probes
 from cmtrace.model.filters import Filters
 from cmtrace.model.options import Options
 from cmtrace.session.clock import Clock
+from cmtrace.session.lineages import Lineages
+from cmtrace.session.netns_lives import LIST_NETNS, NetnsLives
 from cmtrace.session.owners import Owners
 from cmtrace.session.selection import Selection
 
@@ -33,6 +36,8 @@ T = TypeVar("T")
 CGROUP_NAME = Hook("request", "cgroup_name")
 _INITIAL_PID_NAMESPACE = 0xEFFFFFFC
 _POSSIBLE_CPUS = Path("/sys/devices/system/cpu/possible")
+#: Each CPU keeps this many of an LRU map's free entries for itself.
+_LRU_SPARE_PER_CPU = 128
 #: What a trace reads of struct session even if it loads no program.
 _POLLED_STATE = ("enabled", "lost", "untracked", "lost_evidence", "rescued", "gaps")
 
@@ -51,6 +56,10 @@ class Plan(NamedTuple):
 
 def _release() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+
+
+def _possible_cpus() -> int:
+    return int(re.findall(r"\d+", _POSSIBLE_CPUS.read_text())[-1]) + 1
 
 
 def _bcc(tell: Callable[[str], None]) -> Engine:
@@ -74,17 +83,18 @@ def _open_engine(name: str, tell: Callable[[str], None]) -> Engine:
         return engine
 
 
-def owner_hooks(follow_pids: bool) -> list[Hook]:
+def owner_hooks(follow_forks: bool, list_namespaces: bool) -> list[Hook]:
     without = "the names of short-lived cgroups"
     hooks = [Hook("tracepoint", name, without) for name in ("cgroup_mkdir", "cgroup_rmdir")]
-    if follow_pids:
+    if follow_forks:
         hooks += [Hook("tracepoint", f"sched_process_{name}") for name in ("exit", "fork")]
-    return hooks + [CGROUP_NAME] * cgroups.in_private_namespace()
+    return hooks + [LIST_NETNS] * list_namespaces + [CGROUP_NAME] * cgroups.in_private_namespace()
 
 
 class Session:
-    #: This exists once programs have been loaded.
+    #: These exist once programs have been loaded.
     owners: Owners
+    netns_lives: NetnsLives
 
     def __init__(
         self, filters: Filters, options: Options, tell: Callable[[str], None] = lambda _: None
@@ -105,6 +115,9 @@ class Session:
         self._refused: dict[str, Unavailable] = {}
         self._state_memory: mmap.mmap | None = None
         self._cgroup_paths = cgroups.Paths()
+        self._lineages: Lineages | None = None
+        self._shortages: dict[int, str] = {}
+        self._refusals: Counter[str] = Counter()
 
     @cached_property
     def engine(self) -> Engine:
@@ -143,7 +156,7 @@ class Session:
     def load(self, plan: Plan) -> Probes:
         """Loads the plan's programs, and attaches them."""
         first = not self.probes
-        shared = owner_hooks(bool(self.filters.pid)) if first else []
+        shared = self._owner_hooks() if first else []
         probes = self._prepare(plan)
         self.probes.append(probes)
         try:
@@ -152,7 +165,10 @@ class Session:
             if CGROUP_NAME in shared:
                 self._cgroup_paths.anchor(self._own_cgroup_on_host(probes))
             if first:
-                self.selection.write(self._cgroup_paths)
+                self.netns_lives = NetnsLives(self.maps["netns_lives"], probes)
+                self.selection.write(self._cgroup_paths, self.netns_lives)
+                if self._lineages:
+                    self._lineages.seed()
             probes.attach(plan.hooks)
         except BaseException:
             self.unload(probes)
@@ -166,7 +182,7 @@ class Session:
     def verify(self, plan: Plan) -> None:
         """Has the verifier judge the plan's programs, and attaches none."""
         with closing(self._prepare(plan)) as probes:
-            probes.load([*owner_hooks(bool(self.filters.pid)), *plan.hooks])
+            probes.load([*self._owner_hooks(), *plan.hooks])
 
     def turn_epoch(self) -> int:
         """Has the programs write other entries of their tables. Gives the epoch that ended."""
@@ -174,6 +190,21 @@ class Session:
         self.state.epoch = ended + 1
         wait_for_running_programs()
         return ended
+
+    def refuse(self, shortage: str, count: int = 1) -> None:
+        """Counts entries of our own that a full map refused, as the programs count theirs."""
+        self._refusals[shortage] += count
+        self.state.untracked += count
+
+    def refusals(self) -> Counter[str]:
+        """The entries that full maps have refused, by what there was no room for."""
+        counts = {name.lower(): self.state.refusals[n] for n, name in self._shortages.items()}
+        return Counter(counts) + self._refusals
+
+    def netns_fields(self, netns: int | None) -> dict[str, object]:
+        """For an event that is made outside the kernel."""
+        life = self.netns_lives.life(netns) if netns and self.options.ancestors else 0
+        return {"netns": netns, "netns_life": life}
 
     def counted_skips(self) -> int:
         """The runs that the kernel says it skipped, less those that a stand-in made up for."""
@@ -199,6 +230,10 @@ class Session:
         while self.maps:
             self.maps.popitem()[1].close()
 
+    def _owner_hooks(self) -> list[Hook]:
+        filters, recording = self.filters, self.options.ancestors
+        return owner_hooks(bool(filters.pid or recording), bool(filters.netns or filters.container))
+
     def _require(self, engine: Engine, choice: str) -> None:
         if choice in self._refused:
             raise self._refused[choice]
@@ -222,9 +257,10 @@ class Session:
             self.state, self._state_memory = self.maps["session"].shared_value()
             for name, value in polled.items():
                 setattr(self.state, name, value)
-            self.owners = Owners(
-                source.types, self.maps, self._cgroup_paths, self.options.ancestors
-            )
+            self._shortages = source.types.names("shortage")
+            if self.options.ancestors:
+                self._lineages = Lineages(source.types, self.maps, self.refuse)
+            self.owners = Owners(source.types, self.maps, self._cgroup_paths, self._lineages)
             self.selection.bind(source.types, self.maps, self.owners)
         settings = self._settings(source.types) | dict(plan.settings)
         constants = filled(source.types.struct("settings"), settings)
@@ -244,7 +280,7 @@ class Session:
         needed = {
             "followed": self.filters.pid,
             "cgroup_matches": self.filters.cgroup or self.filters.container,
-            "lineages": self.options.ancestors,
+            **dict.fromkeys(("lineages", "ended_lineages", "pid_lives"), self.options.ancestors),
         }
         return {name: 1 for name, need in needed.items() if not need}
 
@@ -256,6 +292,9 @@ class Session:
             definition.map_type == maps.HASH and self._allocates_on_demand
         ):
             flags = maps.NO_PREALLOC
+        if definition.map_type == maps.LRU_HASH:
+            spare = _LRU_SPARE_PER_CPU * _possible_cpus()
+            definition = definition._replace(entries=definition.entries + spare)
         try:
             self.maps[name] = Map(name, definition, flags)
         except OSError as error:
@@ -271,7 +310,7 @@ class Session:
         pid_namespace = Path("/proc/self/ns/pid").stat().st_ino
         return self.selection.settings(types) | {
             "pid_namespace": 0 if pid_namespace == _INITIAL_PID_NAMESPACE else pid_namespace,
-            "cpus": int(re.findall(r"\d+", _POSSIBLE_CPUS.read_text())[-1]) + 1,
+            "cpus": _possible_cpus(),
             "ring_bytes": self.options.buffer_size,
             "ancestors": self.options.ancestors,
         }

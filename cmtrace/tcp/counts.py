@@ -1,12 +1,12 @@
 """Empties the tables in which the kernel counts events: the tallies and the folds."""
 
 import ctypes
-import time
-from collections.abc import Iterator
+from collections.abc import Collection
 from typing import Any
 
 from cmtrace.events import Event
-from cmtrace.loader.btf import Btf, locate
+from cmtrace.host.clock import kernel_ns
+from cmtrace.loader.btf import Btf, locate, unpacker
 from cmtrace.model.batch import Batch, Timing
 from cmtrace.model.options import Counting
 from cmtrace.session.session import Session
@@ -21,16 +21,20 @@ _MEMBERS = {
 }
 #: A connect or accept is counted by this duration where it has one, and by no other.
 _COUNTING_PHASES = ("none", "handshake", "accept_queue")
+_TALLIES = ("tallies", "failure_tallies", "other_tallies")
 
 
 class Counts:
     def __init__(self, session: Session, types: Btf, decoder: TcpDecoder) -> None:
         self._session, self._decoder = session, decoder
-        self._record = types.struct("record")
         self._phases = {n: name.lower() for n, name in types.names("phase").items()}
         self._counting = session.options.counting
-        names = ("tallies", "other_tallies") if self._counting else ("folds",)
-        self._maps = [session.maps[name] for name in names]
+        self._maps = [session.maps[name] for name in (_TALLIES if self._counting else ["folds"])]
+        key, tally = types.struct("tally_key"), types.struct("tally")
+        self._read_key = unpacker(key, "id", "bucket_ns", "phase").unpack
+        self._read_epoch = unpacker(key, "epoch").unpack
+        self._read_tally = unpacker(tally, "count", "sum_ns", "max_ns").unpack
+        self._record = types.struct("record")
         if self._counting:
             session.maps["tally_mask"].store(0, _mask(types.struct("identity"), self._counting))
 
@@ -39,40 +43,44 @@ class Counts:
             return
         epoch = self._session.turn_epoch()
         if self._counting:
-            self._add_tallies("tallies", epoch, batch)
-            self._add_tallies("other_tallies", epoch, batch)
-        else:
-            samples = {bytes(key): sample for key, sample in self._take("fold_samples", epoch)}
-            for key, fold in self._take("folds", epoch):
-                if fold.folded:
-                    batch.events.append(self._unfold(fold, samples[bytes(key)]))
+            for name in _TALLIES:
+                kept = None if name == "other_tallies" else self._counting.fields
+                self._add_tallies(self._take(name, epoch), kept, batch)
+            return
+        samples, fold_type = self._take("fold_samples", epoch), self._session.maps["folds"].value
+        for key, raw in self._take("folds", epoch).items():
+            if (fold := fold_type.from_buffer_copy(raw)).folded:
+                batch.events.append(self._unfold(fold, self._record.from_buffer_copy(samples[key])))
 
-    def _take(self, name: str, epoch: int) -> Iterator[tuple[Any, Any]]:
+    def _take(self, name: str, epoch: int) -> dict[bytes, bytes]:
         table = self._session.maps[name]
-        for key, value in table.items():
-            if key.epoch <= epoch:
-                table.delete(key)
-                yield key, value
+        due = {key: value for key, value in table.raw_items() if self._read_epoch(key)[0] <= epoch}
+        table.delete_all(list(due))
+        return due
 
-    def _add_tallies(self, name: str, epoch: int, batch: Batch) -> None:
-        other, now = name == "other_tallies", time.monotonic_ns()
-        kept = self._counting.fields if self._counting and not other else ()
-        events: dict[bytes, Event] = {}
-        for key, tally in self._take(name, epoch):
-            if (identity := bytes(key.id)) not in events:
-                record = self._decoder.as_sent(self._record(now, id=key.id))
-                event = events[identity] = self._decoder.decode([record], explain=False)[0]
-                event.count = 0
-                for field in _MEMBERS.keys() - kept:
-                    setattr(event, field, None)
-            event = events[identity]
-            phase = self._phases[key.phase]
+    def _add_tallies(
+        self, tallies: dict[bytes, bytes], kept: Collection[str] | None, batch: Batch
+    ) -> None:
+        """`kept` has the fields that they were counted by, or is None for the table of others."""
+        rows = [(*self._read_key(key), *self._read_tally(value)) for key, value in tallies.items()]
+        identities = list(dict.fromkeys(row[0] for row in rows))
+        head = bytes(self._record(kernel_ns()))[: self._record.id.offset]
+        events = self._decoder.decode([head + each for each in identities], explain=False)
+        other, unknown = kept is None, _MEMBERS.keys() - set(kept or ())
+        for event in events:
+            event.count = 0
+            for field in unknown:
+                setattr(event, field, None)
+
+        event_of = dict(zip(identities, events, strict=True))
+        for identity, bucket_ns, number, count, sum_ns, max_ns in rows:
+            event, phase = event_of[identity], self._phases[number]
             if phase in _COUNTING_PHASES:
-                event.count += tally.count
+                event.count += count
             if phase != "none":
-                figures = (key.bucket_ns, tally.count, tally.sum_ns, tally.max_ns)
-                batch.counted_timings.append(Timing(event, phase, *figures, other))
-        (batch.other if other else batch.events).extend(e for e in events.values() if e.count)
+                timing = Timing(event, phase, bucket_ns, count, sum_ns, max_ns, other)
+                batch.counted_timings.append(timing)
+        (batch.other if other else batch.events).extend(event for event in events if event.count)
 
     def _unfold(self, fold: Any, sample: Any) -> Event:
         record = self._decoder.as_sent(sample)

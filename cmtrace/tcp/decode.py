@@ -24,12 +24,12 @@ _ELAPSED = {
     "close": "duration_ns",
     "state": "elapsed_ns",
 }
-_HEAD = ["time_ns", "conn", "elapsed_ns", "id.owner:id.outcome"]
+_HEAD = ["time_ns", "conn", "elapsed_ns", "id.owner:id.outcome.new_state", "id.outcome.port"]
 _HEAD += ["id.tuple.laddr:id.tuple.netns", "id.tuple.lport", "id.tuple.rport"]
 
 
 class _Pattern(NamedTuple):
-    """All that follows from a record's owner and outcome."""
+    """All that follows from a record's owner and outcome, whatever its port."""
 
     #: Gives a new event that has those fields.
     copy: Callable[[], Event]
@@ -64,12 +64,13 @@ class TcpDecoder:
         read_head, head_bytes = self._read_head, self.head_bytes
         events = []
         for record in records:
-            time_ns, conn, elapsed_ns, pattern, where, lport, rport = read_head(record)
+            time_ns, conn, elapsed_ns, pattern, port, where, lport, rport = read_head(record)
             copy, elapsed_field, fill, outcome, _ = patterns[pattern]
             event = copy()
             event.time = format_time(time_ns + offset_ns)
             event.conn = conn or None
             event.netns, event.laddr, event.raddr = addresses[where]
+            event.port = port or None
             event.lport = lport or None
             event.rport = rport or None
             if elapsed_ns:
@@ -108,7 +109,6 @@ class TcpDecoder:
             proto="tcp",
             **self._owners.fields(owner),
             role=outcome.role,
-            port=outcome.port,
             ok=not outcome.has("failed"),
             errno=None if outcome.has("orphaned") else outcome.error,
             cause=rule.cause if rule else None,

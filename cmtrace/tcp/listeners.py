@@ -1,11 +1,11 @@
 """Who listens where, and who did a moment ago: a copy of the `listeners` map."""
 
-import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cmtrace.events import NS_PER_S
+from cmtrace.host.clock import kernel_ns
 from cmtrace.model.addresses import address_text
 from cmtrace.session.owners import Owner
 from cmtrace.session.session import Session
@@ -47,41 +47,76 @@ class Listener(NamedTuple):
 class Listeners:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._changes: int | None = None
+        self._open: dict[int, Listener] = {}
+        self._closed: deque[Listener] = deque()
         self._by_port: dict[tuple[int, int], list[Listener]] = {}
-        self.open: list[Listener] = []
-        self.closed: list[Listener] = []
+        self._subscribers: list[Callable[[Listener], None]] = []
 
     def on_port(self, netns: int, port: int) -> Sequence[Listener]:
-        return self._by_port.get((netns, port), ())
+        found = self._by_port.get((netns, port), ())
+        if not any(each.closed_ns for each in found):
+            return found
+        # One that closed before its namespace began was in another that had the same number.
+        oldest = max(self._session.netns_lives.began_ns(netns), kernel_ns() - REMEMBER_NS)
+        return [each for each in found if not 0 < each.closed_ns < oldest]
+
+    def subscribe(self, on_change: Callable[[Listener], None]) -> None:
+        """It is told of each listener that is open, and then of each that opens or closes."""
+        self.refresh()
+        self._subscribers.append(on_change)
+        for listener in self._open.values():
+            on_change(listener)
 
     def changed(self) -> bool:
-        return bool(self._session.maps["listener_changes"].get(0) != self._changes)
+        return not self._session.maps["changed_listeners"].is_empty()
 
     def refresh(self) -> None:
-        if not self.changed():
-            return
         maps = self._session.maps
-        self._changes = maps["listener_changes"].get(0)
+        for inode in maps["changed_listeners"].take_keys():
+            if entry := maps["listeners"].get(inode):
+                self._take_in(inode, entry)
 
-        present = [self._describe(*item) for item in maps["listeners"].items()]
-        self.open = [listener for listener in present if not listener.closed_ns]
-        for listener in present:
-            if listener.closed_ns:
-                maps["listeners"].delete(listener.inode)
+    def _take_in(self, inode: int, entry: Any) -> None:
+        """`entry` is the struct listener that the map has now."""
+        listener = self._describe(inode, entry)
+        if earlier := self._open.pop(inode, None):
+            self._unlist(earlier)
+            if earlier.opened_ns != listener.opened_ns:  # it was shut down, and listens again
+                self._tell(earlier._replace(closed_ns=listener.opened_ns))
+        if listener.closed_ns:
+            self._retire(listener)
+        else:
+            self._open[inode] = listener
         # One that closed as it opened is a listen that failed.
-        self.closed += [each for each in present if each.closed_ns > each.opened_ns]
-        oldest = time.monotonic_ns() - REMEMBER_NS
-        self.closed = [each for each in self.closed[-REMEMBER_AT_MOST:] if each.closed_ns > oldest]
+        if listener.closed_ns != listener.opened_ns or not listener.closed_ns:
+            self._by_port.setdefault((listener.netns, listener.port), []).append(listener)
+            self._tell(listener)
 
-        self._by_port = defaultdict(list)
-        for listener in self.open + self.closed:
-            self._by_port[listener.netns, listener.port].append(listener)
+    def _tell(self, listener: Listener) -> None:
+        for on_change in self._subscribers:
+            on_change(listener)
+
+    def _retire(self, listener: Listener) -> None:
+        maps = self._session.maps
+        maps["listeners"].delete(listener.inode)
         # Of the listeners that share an address and port, the map `listening` names one, which may
         # be the one that has closed.
-        for listener in self.open:
-            if self._by_port[listener.netns, listener.port][-1].closed_ns:
-                maps["listening"].store(listener.entry.endpoint, listener.inode, replace=False)
+        for other in self._by_port.get((listener.netns, listener.port), ()):
+            if not other.closed_ns and other.address == listener.address:
+                if not (entry := maps["listeners"].get(other.inode)) or entry.closed_ns:
+                    continue
+                maps["listening"].store(entry.endpoint, other.inode, replace=False)
+                break
+        if listener.closed_ns > listener.opened_ns:
+            self._closed.append(listener)
+        if len(self._closed) > REMEMBER_AT_MOST:
+            self._unlist(self._closed.popleft())
+
+    def _unlist(self, listener: Listener) -> None:
+        where = listener.netns, listener.port
+        self._by_port[where].remove(listener)
+        if not self._by_port[where]:
+            del self._by_port[where]
 
     def _describe(self, inode: int, entry: Any) -> Listener:
         endpoint = entry.endpoint

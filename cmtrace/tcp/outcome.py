@@ -1,5 +1,6 @@
 """What a record says has happened: struct outcome of bpf/tcp/records.h, with names for numbers."""
 
+import ctypes
 import errno
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -18,7 +19,6 @@ class Outcome(NamedTuple):
     segment: str | None = None
     old_state: str | None = None
     new_state: str | None = None
-    port: int | None = None
 
     def has(self, evidence: str) -> bool:
         return self.evidence[evidence]
@@ -35,7 +35,8 @@ class OutcomeNames:
         return self._drop_reasons.get(number, f"reason {number}") if number else ""
 
     def read(self, raw: bytes) -> Outcome:
-        given = self._struct.from_buffer_copy(raw)
+        """`raw` may end before the port."""
+        given = self._struct.from_buffer_copy(raw.ljust(ctypes.sizeof(self._struct), b"\0"))
         segment = self._segments[given.segment].replace("_", "-")
         return Outcome(
             kind=self._kinds[given.kind].lower(),
@@ -49,5 +50,4 @@ class OutcomeNames:
             segment=segment if given.segment else None,
             old_state=self._states.get(given.old_state),
             new_state=self._states.get(given.new_state),
-            port=given.port or None,
         )

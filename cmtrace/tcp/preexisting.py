@@ -8,6 +8,7 @@ from cmtrace.host.namespaces import Namespaces, run_inside
 from cmtrace.session.session import Session
 
 _PROTOCOLS = {"TCP", "TCPv6", "MPTCP", "MPTCPv6"}
+_FIGURES = ("v6_only", "drops", "queue_depth", "queue_limit")
 
 
 def _owners_by_inode(session: Session) -> dict[int, Any]:
@@ -25,24 +26,23 @@ def _owners_by_inode(session: Session) -> dict[int, Any]:
     return owners
 
 
-def seed(session: Session, namespaces: Namespaces) -> dict[int, int]:
-    """Gives the drop counter of each listener, by inode."""
+def seed(session: Session, namespaces: Namespaces) -> None:
     maps, owners = session.maps, _owners_by_inode(session)
     for inode, owner in owners.items():
-        session.state.untracked += not maps["inode_owners"].store(inode, owner)
+        if not maps["inode_owners"].store(inode, owner):
+            session.refuse("older_sockets")
 
-    drops = {}
     for netns, path in namespaces.paths.items():
         with suppress(OSError):  # it is gone, or we may not enter it
             for found in run_inside(path, sock_diag.listening):
-                entry = maps["listeners"].value(v6_only=found.v6_only)
+                figures = {name: getattr(found, name) for name in _FIGURES}
+                entry = maps["listeners"].value(**figures)
                 endpoint = entry.endpoint
                 endpoint.address = type(endpoint.address).from_buffer_copy(found.address)
                 endpoint.netns, endpoint.port = netns, found.port
                 entry.owner = owners.get(found.inode, entry.owner)
-                session.state.untracked += not maps["listeners"].store(
-                    found.inode, entry, replace=False
-                )
-                maps["listening"].store(endpoint, found.inode, replace=False)
-                drops[found.inode] = found.drops
-    return drops
+                if maps["listeners"].store(found.inode, entry, replace=False):
+                    maps["listening"].store(endpoint, found.inode, replace=False)
+                    maps["changed_listeners"].store(found.inode, 0)
+                else:
+                    session.refuse("listeners")

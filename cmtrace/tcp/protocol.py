@@ -7,13 +7,14 @@ from cmtrace.session.tracer import Tracer
 from cmtrace.tcp import hooks, preexisting
 from cmtrace.tcp.queues import QueuePoller
 from cmtrace.tcp.tracer import TcpTracer, plan
+from cmtrace.tcp.watched import Watched
 
 
 def start(session: Session) -> list[Tracer]:
     tracer, namespaces = TcpTracer(session), Namespaces()
-    drops = preexisting.seed(session, namespaces)
-    hooks_see_queues = tracer.hooks in hooks.FUNCTION_HOOKS
-    return [tracer, QueuePoller(session, tracer.listeners, namespaces, drops, hooks_see_queues)]
+    preexisting.seed(session, namespaces)
+    watched = Watched(session, tracer.listeners, namespaces)
+    return [tracer, QueuePoller(session, watched, tracer.hooks in hooks.FUNCTION_HOOKS)]
 
 
 register(Protocol("tcp", start, plan, modules=hooks.MODULES))

@@ -1,150 +1,125 @@
 """Listeners' queues, by polling. Without a function hook, no probe sees a full accept queue."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from collections import Counter
+from collections.abc import Iterator
 
-from cmtrace.events import Event, Reject, make
+from cmtrace.events import Event
 from cmtrace.host import sock_diag
-from cmtrace.host.namespaces import Namespaces, run_inside
-from cmtrace.model import matching
 from cmtrace.model.batch import Backlog, Batch
 from cmtrace.session.session import Session
 from cmtrace.session.tracer import Tracer
+from cmtrace.tcp.backlogs import Backlogs
 from cmtrace.tcp.causes import full_accept_queue
-from cmtrace.tcp.listeners import Listener, Listeners
+from cmtrace.tcp.listeners import Listener
+from cmtrace.tcp.watched import Rota, Watched
 
-T = TypeVar("T")
-
-
-class Queue(NamedTuple):
-    listener: Listener
-    depth: int
-    limit: int
-    drops: int
+#: A namespace in which a queue was nearly full is polled at each of the next sweeps.
+_CROWDED_SWEEPS = 30
+#: Of the others, this many are polled at each sweep.
+_IN_TURN = 4
 
 
 class QueuePoller(Tracer):
-    def __init__(
-        self,
-        session: Session,
-        listeners: Listeners,
-        namespaces: Namespaces,
-        drops: dict[int, int],
-        hooks_see_queues: bool,
-    ) -> None:
-        """`drops` has the drop counter of each preexisting listener, by inode."""
-        self._session, self._listeners, self._namespaces = session, listeners, namespaces
-        self._drops = drops
-        filters = session.filters
-        self._by_owner = bool(filters.tests("owner"))
-        self._address_tests = filters.tests("address")
-        self._counters: dict[int, tuple[int, int]] = {}
+    def __init__(self, session: Session, watched: Watched, hooks_see_queues: bool) -> None:
+        self._session, self._watched = session, watched
+        self._backlogs = Backlogs(watched, session.maps["busy_listeners"])
+        #: Each listener's drops, by inode, as far as they have been dealt with.
+        self._drops: dict[int, int] = {}
+        #: By namespace: which life of it was read, and its counters then.
+        self._counters: dict[int, tuple[int, tuple[int, int]]] = {}
         #: Overflows that the namespace has counted, and that no listener has been charged with.
-        self._unclaimed: dict[int, int] = defaultdict(int)
-        self._settled: set[int] = set()
-        self._reports = not hooks_see_queues and "reject" in filters.events and not filters.slow_ns
-        if self._reports:
-            listeners.refresh()
-            for netns, group in self._watched(listeners.open).items():
-                self._counters[netns] = self._inside(group[0], sock_diag.listen_counters) or (0, 0)
+        self._unclaimed: dict[int, int] = {}
+        self._closed: dict[int, list[Listener]] = {}
+        self._crowded: Counter[int] = Counter()
+        self._rota = Rota(watched.by_netns)
+        self._poll_all = False
+        filters = session.filters
+        if reports := not hooks_see_queues and "reject" in filters.events and not filters.slow_ns:
+            watched.subscribe(self._follow)
+            for netns in watched.by_netns:
+                self._keep(netns, self._read_counters(netns))
+        self._reports = reports
+
+    def release(self) -> None:
+        self._poll_all = True
 
     def sweep(self, batch: Batch, enabled: bool) -> None:
         if self._reports:
-            self._listeners.refresh()
+            self._watched.refresh()
             overflows = list(self._overflows())
             batch.events += overflows if enabled else []
 
     def backlogs(self) -> list[Backlog]:
-        """The queue of each open listener that the filters let through."""
-        self._listeners.refresh()
-        return [
-            Backlog(at.address, at.port, at.owner.comm, at.owner.pid, depth, limit, drops)
-            for group in self._watched(self._listeners.open).values()
-            for at, depth, limit, drops in self._read(group)
-        ]
+        return self._backlogs.now()
+
+    def _follow(self, listener: Listener) -> None:
+        entry = listener.entry
+        if listener.closed_ns:
+            self._closed.setdefault(listener.netns, []).append(listener)
+        else:
+            self._drops[listener.inode] = entry.drops
+            if entry.queue_depth > entry.queue_limit:
+                self._crowded[listener.netns] = _CROWDED_SWEEPS
 
     def _overflows(self) -> Iterator[Event]:
         """One reject for each listener that has turned requests away since the last call."""
-        closed = [each for each in self._listeners.closed if each.inode not in self._settled]
-        groups = self._watched(self._listeners.open + closed)
-        for netns, group in groups.items():
-            counters = self._inside(group[0], sock_diag.listen_counters)
-            unchanged = counters == self._counters.get(netns, (0, 0))
-            if not unchanged or self._unclaimed[netns]:
-                yield from self._charge(netns, group)
+        present = self._watched.by_netns
+        self._crowded -= Counter(self._crowded.keys())
+        for netns in self._session.maps["crowded_namespaces"].take_keys():
+            self._crowded[netns] = _CROWDED_SWEEPS
+        others = present if self._poll_all else self._rota.take(_IN_TURN)
+        due = {netns for netns in (*self._crowded, *others) if netns in present}
 
-        self._settled = {listener.inode for listener in self._listeners.closed}
-        known = {listener.inode for listener in self._listeners.open}
-        self._drops = {inode: n for inode, n in self._drops.items() if inode in known}
-        self._counters = {netns: n for netns, n in self._counters.items() if netns in groups}
-        self._unclaimed = defaultdict(
-            int, {n: c for n, c in self._unclaimed.items() if n in groups}
-        )
+        for netns in due | self._closed.keys():
+            counters = self._read_counters(netns)
+            if counters != self._kept(netns) or self._unclaimed.get(netns):
+                yield from self._charge(netns)
+        for netns, closed in self._closed.items():
+            for listener in closed:
+                if listener.inode not in present.get(netns, ()):
+                    self._drops.pop(listener.inode, None)
+            if netns not in present:
+                self._counters.pop(netns, None)
+                self._unclaimed.pop(netns, None)
+        self._closed.clear()
+        self._poll_all = False
 
-    def _charge(self, netns: int, group: list[Listener]) -> Iterator[Event]:
+    def _charge(self, netns: int) -> Iterator[Event]:
         # A listener's counter has other drops in it too, so the namespace's overflows cap it. They
         # are read last, so that they cover every drop that was seen.
-        queues = sorted(self._read(group), key=lambda queue: queue.depth <= queue.limit)
-        counters = self._inside(group[0], sock_diag.listen_counters)
-        somaxconn = self._inside(group[0], sock_diag.somaxconn)
-        fresh = counters[0] - self._counters.get(netns, (0, 0))[0] if counters else 0
-        allowed = fresh + self._unclaimed[netns]
-        for listener, depth, limit, drops in queues:
-            count = drops - self._drops.get(listener.inode, 0)
-            self._drops[listener.inode] = drops
+        queues = [(each, each.entry) for each in self._closed.get(netns, ())]
+        queues += self._watched.read(netns, self._watched.by_netns.get(netns, {}).values())
+        queues.sort(key=lambda queue: queue[1].queue_depth <= queue[1].queue_limit)
+        counters = self._read_counters(netns)
+        somaxconn = self._watched.inside(netns, sock_diag.somaxconn)
+        fresh = counters[0] - self._kept(netns)[0] if counters else 0
+        allowed = fresh + self._unclaimed.get(netns, 0)
+        for listener, figures in queues:
+            depth, limit = figures.queue_depth, figures.queue_limit
+            count = figures.drops - self._drops.get(listener.inode, 0)
+            self._drops[listener.inode] = figures.drops
             if counters:
                 count = min(count, allowed)
                 allowed -= count
             elif depth <= limit:
                 count = 0  # the namespace is gone, and only a queue still full shows why
             if count > 0:
-                event = self._reject(listener)
-                event.count, event.detail = (
-                    count,
-                    full_accept_queue(max(depth, limit + 1), limit, somaxconn),
-                )
+                event = self._watched.reject(listener)
+                event.count = count
+                event.detail = full_accept_queue(max(depth, limit + 1), limit, somaxconn)
                 yield event
         self._unclaimed[netns] = min(allowed, fresh)
+        if fresh:
+            self._crowded[netns] = _CROWDED_SWEEPS
+        self._keep(netns, counters)
+
+    def _read_counters(self, netns: int) -> tuple[int, int] | None:
+        return self._watched.inside(netns, sock_diag.listen_counters)
+
+    def _keep(self, netns: int, counters: tuple[int, int] | None) -> None:
         if counters:
-            self._counters[netns] = counters
+            self._counters[netns] = self._session.netns_lives.life(netns), counters
 
-    def _read(self, group: list[Listener]) -> Iterator[Queue]:
-        present = {each.inode: each for each in self._inside(group[0], sock_diag.listening) or ()}
-        for listener in group:
-            if figures := listener.entry if listener.closed_ns else present.get(listener.inode):
-                yield Queue(listener, figures.queue_depth, figures.queue_limit, figures.drops)
-
-    def _inside(self, listener: Listener, function: Callable[[], T]) -> T | None:
-        if path := self._namespaces.find(listener.netns, listener.owner.pid or 0):
-            with suppress(OSError):
-                return run_inside(path, function)
-        return None
-
-    def _watched(self, listeners: list[Listener]) -> dict[int, list[Listener]]:
-        groups = defaultdict(list)
-        for listener in listeners:
-            wanted = not self._by_owner or self._session.owners.wanted(bytes(listener.entry.owner))
-            if wanted and (
-                not self._address_tests
-                or matching.select([self._reject(listener)], self._address_tests)
-            ):
-                groups[listener.netns].append(listener)
-        return groups
-
-    def _reject(self, listener: Listener) -> Event:
-        session = self._session
-        return make(
-            Reject,
-            time=session.clock.now(),
-            proto="tcp",
-            **session.owners.fields(bytes(listener.entry.owner)),
-            netns=listener.netns,
-            laddr=listener.address,
-            lport=listener.port,
-            role="server",
-            port=listener.port,
-            ok=False,
-            cause="accept_queue_full",
-        )
+    def _kept(self, netns: int) -> tuple[int, int]:
+        life, counters = self._counters.get(netns, (None, (0, 0)))
+        return counters if life == self._session.netns_lives.life(netns) else (0, 0)

@@ -19,7 +19,10 @@ from cmtrace.tcp.counts import Counts
 from cmtrace.tcp.decode import TcpDecoder
 from cmtrace.tcp.listeners import Listeners
 
-_NO_SUCH_REASON = 0xFFFFFFFF
+_NO_SUCH_REASON = _LARGEST_U32 = 0xFFFFFFFF
+_PORTS = 1 << 16
+#: Failures may take half of the labels, so this many leave out no port.
+_MOST_LABELS = 2 * _PORTS
 #: The share of --max-connections that can be connects whose SYNs were dropped or resent.
 _STRUGGLING_ONE_IN = 4
 _UNTRACED_RESETS = BlindSpot(
@@ -63,19 +66,23 @@ def plan(session: Session, choice: str) -> Plan:
         )
     phases = options.phases is not False and choice != "tracepoint" and "connect" in kinds
 
-    sizes = dict.fromkeys(("conns", "inode_owners"), options.max_connections)
+    source, counting = open_object("tcp"), options.counting
+    sizes = {"conns": options.max_connections + source.types.enum("room")["FOR_LISTENERS"]}
+    # Every older socket of the host is in this one, whatever the filters say.
+    sizes["inode_owners"] = max(options.max_connections, Options().max_connections)
     struggling = -(-options.max_connections // _STRUGGLING_ONE_IN)
     sizes |= dict.fromkeys(("awaited", "awaited_sockets"), struggling)
     sizes["tcp_ring"] = options.buffer_size
-    if options.counting:
+    if counting:
         sizes |= {"folds": 1, "fold_samples": 1, "turned_away": 1}
-        sizes["tallies"] = options.counting.rows
+        sizes |= dict.fromkeys(("tallies", "failure_tallies"), counting.rows)
     else:
-        sizes |= {"tallies": 1, "other_tallies": 1}
+        sizes |= {"tallies": 1, "failure_tallies": 1, "other_tallies": 1}
+    max_ports = min(counting.max_ports, _MOST_LABELS) if counting else 0
+    sizes["labelled_ports"] = min(max_ports, _PORTS) or 1
     if options.phases is False:
         sizes["setups"] = 1
 
-    source = open_object("tcp")
     numbers = {name.lower(): number for number, name in _drop_reasons(session).items()}
     asked = dict(source.types.struct("drop_reasons")._fields_)
     settings = {
@@ -84,8 +91,10 @@ def plan(session: Session, choice: str) -> Plan:
         "canary": canary.MARK,
         "call_hooks": choice != "tracepoint",
         "phases": phases,
-        "counting": bool(options.counting),
-        "timing": bool(options.counting and options.counting.timing),
+        "counting": bool(counting),
+        "timing": bool(counting and counting.timing),
+        "max_connections": min(options.max_connections, _LARGEST_U32),
+        "max_ports": max_ports,
     }
     return Plan(source, hooks.choose(choice, kinds, phases), sizes, {"tcp": settings})
 

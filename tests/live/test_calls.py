@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from cmtrace.host.syscalls import libc
 from tests.live import actors, uring
 from tests.live.world import (
     BEYOND,
@@ -21,6 +22,7 @@ from tests.live.world import (
     wait_until_blocked,
 )
 
+TCP_FASTOPEN_CONNECT = 30
 with_call_hooks = pytest.mark.needs(*CALL_HOOKS)
 
 
@@ -46,6 +48,39 @@ def test_ports_exhausted(world, ip, variant):
     error = "" if variant == "tracepoint" else "EADDRNOTAVAIL "
     events = world.expect(["connect"] * 4 + [f"connect {error}ports_exhausted"], ["accept"] * 4)
     assert "40000-40003" in only(events, "connect", ok=False).detail
+
+
+def disconnect(client):
+    """connect() with AF_UNSPEC, which leaves ECONNRESET pending on the socket."""
+    assert libc.connect(client.fileno(), bytes(16), 16) == 0
+
+
+@with_call_hooks
+@both_versions
+def test_no_route_after_a_disconnect(world, ip):
+    client, _ = world.pair(ip)
+    world.client.call(disconnect, client)
+    with failing_with("ENETUNREACH"):
+        client.connect((BEYOND[ip], PORT))
+    assert only(world.outcomes(), "connect", ok=False, errno="ENETUNREACH").cause == "no_route"
+
+
+def test_ports_exhausted_after_a_disconnect(world):
+    world.near.sysctl("ipv4/ip_local_port_range", "40000 40000")
+    client, _ = world.pair()
+    world.client.call(disconnect, client)
+    world.client.connect(SERVER[4], PORT)
+    with failing_with("EADDRNOTAVAIL"):
+        client.connect((SERVER[4], PORT))
+    assert only(world.outcomes(), "connect", ok=False).cause == "ports_exhausted"
+
+
+@both_versions
+def test_fast_open_that_is_closed_before_it_writes_made_no_attempt(world, ip):
+    world.near.sysctl("ipv4/tcp_fastopen", 0x5)
+    world.client.connect(SERVER[ip], PORT, [(socket.IPPROTO_TCP, TCP_FASTOPEN_CONNECT, 1)]).close()
+    assert world.near.counter("TcpOutSegs") == 0
+    assert world.outcomes() == []
 
 
 @with_call_hooks

@@ -47,6 +47,7 @@ PYTHONS_FILTERS = {"no_children", "proto", "device", "exclude_cause", "since", "
 OPTIONS = {
     "counting": {"counting": Counting(())},
     "timing": {"counting": Counting((), timing=True)},
+    "metrics": {"counting": Counting(("port",), timing=True, max_ports=100)},
     "phases": {"phases": None},
     "ancestors": {"ancestors": True},
 }

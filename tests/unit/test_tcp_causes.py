@@ -70,7 +70,7 @@ def record(kind, evidence="", error=None, drop=None, state=None, **sections):
 
 
 def decode(raw, listeners=()):
-    owners = Owners(TYPES, {"cgroup_paths": {}}, None, with_ancestors=False)
+    owners = Owners(TYPES, {"cgroup_paths": {}}, None, lineages=None)
     reasons = {number: name for name, number in DROP_NUMBERS.items()}
     clock = SimpleNamespace(offset_ns=0)
     (event,) = TcpDecoder(TYPES, clock, owners, reasons, lambda *port: listeners).decode([raw])
