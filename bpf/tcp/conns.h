@@ -24,6 +24,7 @@ struct conn {
 	u64 accepts;    /* whoever raises it from 0 reports the accept */
 	u32 inode;
 	u32 data_segments_at_close;
+	u16 old_port;   /* what a client's last connection left in inet_sport */
 	u8 closer;      /* the end that sent the first FIN */
 	u8 role;
 	u8 state;       /* after the last change that was seen, or 0 */
@@ -190,6 +191,8 @@ INLINE void complete_tuple(struct record *record, struct conn *conn, struct sock
 	if (conn->has_tuple)
 		return;
 	read_tuple(&conn->tuple, sk);
+	if (conn->old_port && conn->tuple.lport == conn->old_port && !READ(TCP_SOCK(sk)->segs_out))
+		conn->tuple.lport = 0;
 	conn->has_tuple = true;
 	emit_state(record, conn, client ? TCP_CLOSE : TCP_LISTEN,
 		   client ? TCP_SYN_SENT : TCP_SYN_RECV, conn->began_ns, 0);

@@ -56,6 +56,7 @@ INLINE void begin_connect(struct record *record, struct sock *sk, u64 now)
 		return;
 	conn->state = TCP_SYN_SENT;
 	conn->owner = *owner;
+	conn->old_port = READ(sk->__sk_common.skc_num) ? 0 : local_port(sk);
 	begin_attempt(&conn->attempt, sk);
 }
 

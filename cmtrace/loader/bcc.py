@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from cmtrace.errors import Unavailable
 from cmtrace.host.syscalls import MACHINE
@@ -114,8 +115,8 @@ def compile_hooks(
         tell(f"compiling the {source.name} probes with BCC, which can take a minute{kept}")
         compiled |= _run_compiler(compiler_request(source, missing))
         if cache:
-            with suppress(OSError):
-                draft = cache.with_suffix(f".{os.getpid()}")
+            with suppress(OSError), TemporaryDirectory(dir=CACHE) as folder:
+                draft = Path(folder, cache.name)
                 draft.write_text(json.dumps(compiled))
                 draft.replace(cache)
     return compiled

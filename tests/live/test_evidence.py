@@ -225,7 +225,9 @@ def test_30_000_connects_in_flight_into_one_rule_all_get_its_cause(net, program)
     eventually(lambda: net.near.counter("TcpAttemptFails") == 30_001, patience_s=120)
     ended = sum((client.call(loads.end_connects) for client in clients), Counter())
     assert ended == {errno.ETIMEDOUT: 30_000}
-    assert causes(tracer.rows()) == {("ETIMEDOUT", "firewall_drop"): 30_000}
+    rows = tracer.rows()
+    others = [row["detail"] for row in rows if row["cause"] != "firewall_drop"]
+    assert causes(rows) == {("ETIMEDOUT", "firewall_drop"): 30_000}, others[:3]
 
 
 @pytest.mark.native

@@ -26,7 +26,7 @@ def hold_open(count):
 
 
 def listen_on(ports):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (len(ports) + 100,) * 2)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(ports) + 1000,) * 2)
     _kept.extend(actors.listen("127.0.0.1", port, 0) for port in ports)
 
 
