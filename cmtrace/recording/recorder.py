@@ -3,8 +3,10 @@
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection
+from contextlib import closing, suppress
 
-from cmtrace.events import Event, Lost, format_time, make
+from cmtrace.errors import CmtraceError
+from cmtrace.events import NS_PER_S, Event, Lost, format_time, make
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import event_lines
 from cmtrace.recording.files import Files
@@ -13,7 +15,10 @@ ANY_FAILURE = "failed"
 _FLUSH_S = 0.5
 _FLUSH_BYTES = 1 << 20
 #: What Python spends on a kept event, beyond its line.
-_OVERHEAD_BYTES = 180
+_OVERHEAD_BYTES = 190
+#: A trigger can arrive after events that are this much newer, and its window must still be there.
+_LATENESS_NS = 2 * NS_PER_S
+_MOST_SLICES = 10_000
 
 
 class Recorder(View):
@@ -36,12 +41,26 @@ class Recorder(View):
         self._files.write(lines)
 
     def finish(self) -> None:
-        self.dump()
-        self._files.close()
+        with closing(self._files):
+            self.dump()
+
+    def abandon(self) -> None:
+        with suppress(CmtraceError, OSError):  # the error that ended the run is the one to tell
+            self.finish()
+
+
+def _slice_width(span_ns: int) -> int:
+    """How much of a time's text names its slice: down to the millisecond, if that is few enough."""
+    fine_enough = (n for n in (3, 2, 1) if span_ns * 10**n <= _MOST_SLICES * NS_PER_S)
+    return len("2026-03-01T14:02:11.") + next(fine_enough, 0)
 
 
 class FlightRecorder(View):
-    """Keeps the last `before_ns` in memory. A trigger writes that, and the next `after_ns`."""
+    """Keeps the last `before_ns` in memory. A trigger writes that, and the next `after_ns`.
+
+    What memory cannot hold is counted by slices of time. An incident starts where a slice does,
+    so each of its events is either written or counted.
+    """
 
     def __init__(
         self,
@@ -54,24 +73,30 @@ class FlightRecorder(View):
     ) -> None:
         self._recorder, self._triggers, self._tell = recorder, triggers, tell
         self._before_ns, self._after_ns, self._max_bytes = before_ns, after_ns, max_bytes
-        self._kept: deque[tuple[str, bytes]] = deque()
+        self._kept: deque[tuple[str, bytes, int]] = deque()
         self._kept_bytes = 0
-        #: The events that the memory limit has pushed out, by their second.
+        #: The events that the memory limit has pushed out, by their slice.
         self._evicted: Counter[str] = Counter()
+        self._slice_width = _slice_width(before_ns)
         self._writing_until = ""
+        self._in_incident = False
 
     def add(self, batch: Batch) -> None:
         lines = event_lines(batch.events).splitlines(keepends=True)
         for event, line in zip(batch.events, lines, strict=True):
             if self._is_trigger(event):
                 self._open_incident(event.time_ns, event.cause or event.errno or "a failure")
-            if event.time <= self._writing_until:
+            # A loss is timed when it is noticed, but began just after the event before it.
+            self._in_incident = event.time <= self._writing_until or (
+                self._in_incident and type(event) is Lost
+            )
+            if self._in_incident:
                 self._recorder.write(line)
             else:
-                self._kept.append((event.time, line))
+                self._kept.append((event.time, line, event.count))
                 self._kept_bytes += len(line) + _OVERHEAD_BYTES
         if batch.events:
-            self._forget(batch.events[-1].time_ns)
+            self._forget(batch.events[-1].time_ns - _LATENESS_NS)
         self._recorder.write(b"")
 
     def dump(self) -> None:
@@ -81,6 +106,9 @@ class FlightRecorder(View):
     def finish(self) -> None:
         self._recorder.finish()
 
+    def abandon(self) -> None:
+        self._recorder.abandon()
+
     def _is_trigger(self, event: Event) -> bool:
         if event.cause in self._triggers:
             return True
@@ -89,24 +117,27 @@ class FlightRecorder(View):
     def _open_incident(self, time_ns: int, reason: str) -> None:
         if format_time(time_ns) > self._writing_until:
             self._tell(f"{reason} at {format_time(time_ns)[:19]}Z: writing the incident")
-        self._forget(time_ns)
-        if self._evicted:
+        start = self._forget(time_ns)
+        evicted = sum(count for when, count in self._evicted.items() if when >= start)
+        self._evicted.clear()
+        if evicted:
             when = self._kept[0][0] if self._kept else format_time(time_ns)
             detail = "these did not fit in --max-memory"
-            lost = make(Lost, time=when, ok=False, count=self._evicted.total(), detail=detail)
+            lost = make(Lost, time=when, ok=False, count=evicted, detail=detail)
             self._recorder.write(event_lines([lost]))
-            self._evicted.clear()
         while self._kept:
             self._recorder.write(self._kept.popleft()[1])
         self._kept_bytes = 0
         self._writing_until = max(self._writing_until, format_time(time_ns + self._after_ns))
 
-    def _forget(self, now_ns: int) -> None:
-        start = format_time(max(now_ns - self._before_ns, 0))
+    def _forget(self, now_ns: int) -> str:
+        """Drops what is too old or does not fit. Gives the slice with which the window starts."""
+        start = format_time(max(now_ns - self._before_ns, 0))[: self._slice_width]
         while self._kept and (self._kept[0][0] < start or self._kept_bytes > self._max_bytes):
-            when, line = self._kept.popleft()
+            when, line, count = self._kept.popleft()
             self._kept_bytes -= len(line) + _OVERHEAD_BYTES
             if when >= start:
-                self._evicted[when[:19]] += 1
-        while self._evicted and (second := next(iter(self._evicted))) < start[:19]:
-            del self._evicted[second]
+                self._evicted[when[: self._slice_width]] += count
+        while self._evicted and (oldest := next(iter(self._evicted))) < start:
+            del self._evicted[oldest]
+        return start

@@ -115,3 +115,22 @@ def test_the_flight_recorder_writes_each_incident(net, program, tmp_path):
     net.client.call(loads.churn, 9090, 1)
     recorder.stop()
     assert connects(path) == [PORT, PORT, 81, PORT, PORT, 82, 8080]
+
+
+def test_the_flight_recorder_accounts_for_what_overflows_the_ring_and_its_memory(
+    net, program, tmp_path
+):
+    path, control = tmp_path / "flight.jsonl", tmp_path / "control"
+    small = ["--max-memory", "100K", "--buffer-size", "64K", "--before", "5m"]
+    options = ["--events", "connect", "--trigger", "failed", "--control", control, *small]
+    recorder = program.start("record", "-o", path, *options)
+    for _ in range(4):
+        recorder.freeze()
+        net.client.call(loads.churn, PORT, 1000)
+        recorder.thaw()
+        send(control, "enable")  # answered once the ring has been read
+    net.client.call(loads.knock, SERVER[4], [81])
+    recorder.stop()
+    events = list(cmtrace.read(path))
+    assert "--max-memory" in events[0].detail and " 0 lost" not in recorder.err.read_text()
+    assert sum(event.count for event in events) == 4001
