@@ -1,10 +1,41 @@
 """Trace TCP and RDMA connections: who made them, where the time went, and why they failed."""
 
-from cmtrace.api import Events, read, trace
-from cmtrace.errors import BadValue, CmtraceError, RecordingWarning, Unavailable
-from cmtrace.events import Accept, Call, Close, Connect, Event, Listen, Lost, Message, Reject, State
-from cmtrace.run.control import window
 from cmtrace.version import VERSION
+
+TYPE_CHECKING = False  # importing typing takes as long as starting Python
+if TYPE_CHECKING:
+    from cmtrace.api import Events, read, trace
+    from cmtrace.errors import BadValue, CmtraceError, RecordingWarning, Unavailable
+    from cmtrace.events import (
+        Accept,
+        Call,
+        Close,
+        Connect,
+        Event,
+        Listen,
+        Lost,
+        Message,
+        Reject,
+        State,
+    )
+    from cmtrace.run.control import window
+else:
+
+    def __getattr__(name):
+        """Imports a name on first use, so that the command can set up its signals before that."""
+        from importlib import import_module
+
+        if name in ("api", "causes", "errors", "events"):
+            return import_module(f"cmtrace.{name}")
+        for home in ("errors", "events", "run.control", "api") if name in __all__ else ():
+            if found := getattr(import_module(f"cmtrace.{home}"), name, None):
+                globals()[name] = found
+                return found
+        raise AttributeError(f"module 'cmtrace' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __version__ = VERSION
 __all__ = [

@@ -1,3 +1,15 @@
-from cmtrace.cli import main
+"""The command's entry point. It imports nothing slow until Ctrl-C can give no traceback."""
 
-main(prog_name="cmtrace")
+import signal
+
+
+def main() -> None:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from cmtrace import cli
+
+    cli.main(prog_name="cmtrace")
+
+
+if __name__ == "__main__":
+    main()

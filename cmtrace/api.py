@@ -1,17 +1,20 @@
 """The Python API. docs/python.md has examples, and the command line is built on it."""
 
 import os
+import threading
 import warnings
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
-from cmtrace.errors import BadValue, RecordingWarning
-from cmtrace.events import KINDS, Event, Lost
-from cmtrace.model import values
+from cmtrace.errors import BadValue, RecordingWarning, naming_descriptor_shortage
+from cmtrace.events import DEFAULT_KINDS, KINDS, Event, Lost
+from cmtrace.model import keywords, values
 from cmtrace.model.batch import Batch
-from cmtrace.model.filters import FilterOptions, Filters, parse_filters
+from cmtrace.model.filters import FilterOptions, Filters
 from cmtrace.model.options import ENGINES, HOOKS, Options, ring_size
 from cmtrace.model.values import parse_option
 
@@ -41,7 +44,13 @@ class Events(Generic[S]):
     def __init__(self, source: S, duration_ns: int | None, count: int | None) -> None:
         self.source = source
         self._duration_ns, self._remaining = duration_ns, count
-        self._events = self._each()
+        # Nothing here refers back to self, so one that is dropped is freed at once.
+        self._batches = source.batches(None, duration_ns)
+        self._due: deque[Event] = deque()
+        self._closed = False
+        #: The threads that are in a call of the source, which a signal handler may interrupt.
+        self._inside: set[int] = set()
+        weakref.finalize(self, source.close).atexit = False
 
     def __enter__(self) -> "Self":
         return self
@@ -53,7 +62,12 @@ class Events(Generic[S]):
         return self
 
     def __next__(self) -> Event:
-        return next(self._events)
+        while not self._closed:
+            try:
+                return self._due.popleft()
+            except IndexError:
+                self._refill()
+        raise StopIteration
 
     @property
     def notes(self) -> list[str]:
@@ -65,14 +79,18 @@ class Events(Generic[S]):
         self.source.stop()
 
     def close(self) -> None:
-        self._events = iter(())
-        self.source.close()
+        """Ends the iteration at once, and frees the source. Safe in a thread or signal handler."""
+        self._closed = True
+        if threading.get_ident() in self._inside:
+            self.source.stop()  # the interrupted call closes it
+        else:
+            with self._in_source():
+                self.source.close()
 
     def batches(self, interval_ns: int | None = None) -> Iterator[Batch]:
-        for batch in self.source.batches(interval_ns, self._duration_ns):
-            yield self.within_count(batch)
-            if self._remaining == 0:
-                return
+        batches = self.source.batches(interval_ns, self._duration_ns)
+        while (batch := self._next_of(batches)) is not None:
+            yield batch
 
     def within_count(self, batch: Batch) -> Batch:
         if self._remaining is not None:
@@ -84,12 +102,36 @@ class Events(Generic[S]):
             batch.events = kept
         return batch
 
-    def _each(self) -> Iterator[Event]:
-        with closing(self.source):
-            for batch in self.batches():
-                yield from batch.events
+    def _refill(self) -> None:
+        batch = None
+        try:
+            if (batch := self._next_of(self._batches)) is not None:
+                self._due += batch.events
+        finally:
+            if batch is None:
+                self.close()
+
+    def _next_of(self, batches: Iterator[Batch]) -> Batch | None:
+        if self._closed or self._remaining == 0:
+            return None
+        try:
+            with self._in_source(), naming_descriptor_shortage():
+                batch = next(batches, None)
+        finally:
+            if self._closed:
+                self.close()
+        return None if batch is None or self._closed else self.within_count(batch)
+
+    @contextmanager
+    def _in_source(self) -> Iterator[None]:
+        try:
+            self._inside.add(threading.get_ident())
+            yield
+        finally:
+            self._inside.discard(threading.get_ident())
 
 
+@naming_descriptor_shortage()
 def open_trace(
     filters: Filters,
     options: Options,
@@ -101,9 +143,10 @@ def open_trace(
         raise BadValue("it applies to recordings only: add --read, or use --duration", "since")
     from cmtrace.session.live import Live
 
-    return Events(Live(filters, options, tell), duration_ns, count)
+    return Events(Live(filters, options, tell, duration_ns), None, count)
 
 
+@naming_descriptor_shortage()
 def open_recordings(
     paths: Iterable[PathName],
     filters: Filters,
@@ -115,12 +158,6 @@ def open_recordings(
     from cmtrace.recording.replay import Replay
 
     return Events(Replay([*map(Path, paths)], filters, warn, private_data), duration_ns, count)
-
-
-def _count(count: int | None) -> int | None:
-    if count is not None and count < 1:
-        raise BadValue(f"{count!r} is not a count: give a number above zero", "count")
-    return count
 
 
 def trace(
@@ -136,17 +173,18 @@ def trace(
 ) -> "Events[Live]":
     """Traces the live kernel. No event is missed from the moment this returns.
 
-    The arguments are the command line's options. A duration without a unit is in seconds.
+    The arguments are the command line's options. A duration without a unit is in seconds, and
+    counts from when this returns.
     """
     options = Options(
-        engine=values.choice(engine, ENGINES, "an engine"),
-        hooks=values.choice(hooks, HOOKS, "a kind of hook"),
+        engine=keywords.choice("engine", engine, ENGINES, "an engine"),
+        hooks=keywords.choice("hooks", hooks, HOOKS, "a kind of hook"),
         buffer_size=parse_option("buffer_size", ring_size, buffer_size),
-        phases=phases,
-        private_data=private_data,
+        phases=keywords.flag("phases", phases),
+        private_data=keywords.flag("private_data", private_data),
     )
     ns = None if duration is None else parse_option("duration", values.duration_ns, duration)
-    return open_trace(parse_filters(filters), options, ns, _count(count))
+    return open_trace(keywords.filters(filters, DEFAULT_KINDS), options, ns, keywords.count(count))
 
 
 def read(
@@ -163,5 +201,8 @@ def read(
     def warn(message: str) -> None:
         warnings.warn(message, RecordingWarning, stacklevel=1)
 
-    parsed = parse_filters(filters, KINDS)
-    return open_recordings(paths, parsed, warn, private_data, count=_count(count))
+    parsed = keywords.filters(filters, KINDS)
+    private_data = keywords.flag("private_data", private_data)
+    return open_recordings(
+        keywords.paths(paths), parsed, warn, private_data, count=keywords.count(count)
+    )

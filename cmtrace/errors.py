@@ -1,5 +1,10 @@
 """The errors that users see. Each message names the value or the fault, and the remedy."""
 
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class CmtraceError(Exception):
     """Something that cmtrace could not do. The command exits 1."""
@@ -31,3 +36,29 @@ class RecordingWarning(UserWarning):
 
     The rest is still read.
     """
+
+
+def is_out_of_descriptors(error: BaseException) -> bool:
+    """The dynamic loader gives no errno, only its words. ENFILE's words begin with EMFILE's."""
+    if isinstance(error, OSError) and error.errno:
+        return error.errno in (errno.EMFILE, errno.ENFILE)
+    return isinstance(error, OSError | ImportError) and os.strerror(errno.EMFILE) in str(error)
+
+
+@contextmanager
+def naming_descriptor_shortage() -> Iterator[None]:
+    """Any call can fail for want of a descriptor, and its caller may have blamed something else."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not is_out_of_descriptors(cause):
+            cause = cause.__context__
+        if not cause:
+            raise
+        if os.strerror(errno.ENFILE) in str(cause):
+            reason, remedy = "this host is out of file descriptors", "raise fs.file-max"
+        else:
+            reason = "this process is out of file descriptors"
+            remedy = "raise its limit with `ulimit -n`, or LimitNOFILE= in a service"
+        raise Unavailable(reason, remedy) from None

@@ -1,16 +1,16 @@
 """How a command line is read, and how its errors end: with a message, never a traceback."""
 
-import os
 from collections import defaultdict
 from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
 
-from cmtrace.errors import BadValue, CmtraceError
-from cmtrace.host.output import say
+from cmtrace.errors import BadValue, CmtraceError, naming_descriptor_shortage
+from cmtrace.host.output import STDOUT, say, silence
 from cmtrace.model import values
-from cmtrace.run.child import OWN_FAILURE
+from cmtrace.run import inherited
+from cmtrace.run.child import OWN_FAILURE, CannotRun
 
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
@@ -18,16 +18,20 @@ SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with naming_descriptor_shortage():
+                return super().invoke(ctx)
         except BadValue as error:
             hint = error.option and f"'--{error.option.replace('_', '-')}'"
             raise click.BadParameter(str(error), ctx, param_hint=hint) from None
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits
+            silence(STDOUT)
         except OSError as error:
             if not error.filename:
                 raise
             ctx.fail(f"cannot use {str(error.filename)!r} ({error.strerror}): give another path")
+        except CannotRun as error:
+            say(str(error))
+            ctx.exit(error.status)
         except CmtraceError as error:
             say(str(error))
             ctx.exit(OWN_FAILURE if ctx.params.get("command") else 1)
@@ -62,6 +66,10 @@ class Tracing(Command):
 
 class Group(click.Group):
     """With no view named, the command line is that of `trace`."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        inherited.make_usable()
+        return super().main(*args, **kwargs)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         bare = args[0].startswith("-") if args else not ctx.resilient_parsing

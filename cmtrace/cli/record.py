@@ -60,7 +60,7 @@ def record(
       sudo cmtrace record --port 5432 -o db-%h-%t.jsonl.gz --max-size 100M --max-files 10
       sudo cmtrace record --trigger failed --before 30s --after 5s -o incidents.jsonl
     """
-    from cmtrace.recording.files import Files, expand
+    from cmtrace.recording.files import Files, expand, is_stream
     from cmtrace.recording.header import describe
     from cmtrace.recording.recorder import FlightRecorder, Recorder
 
@@ -75,14 +75,14 @@ def record(
         raise BadValue("nothing would be written: add --trigger or --control", flight[0])
     if max_files and not max_size:
         raise BadValue("files are rotated by size: add --max-size", "max_files")
-    if max_size and str(request.output) == "-":
-        raise BadValue("'-' cannot be rotated: give -o a file", "max_size")
     path = expand(str(request.output))
+    if max_size and is_stream(path):
+        raise BadValue(f"{str(path)!r} cannot be rotated: give -o a new file", "max_size")
 
     def make_view(live: "Live") -> View:
         hooks = {name: tracer.hooks for name, tracer in live.probing.items()}
         header = describe(live.session.engine.name, hooks, request.filters, live.started)
-        recorder = Recorder(Files(path, header, max_size, max_files))
+        recorder = Recorder(Files(path, header, max_size, max_files, say))
         say(f"recording to {path}")
         if not (triggers or flight):
             return recorder

@@ -182,8 +182,10 @@ def choice(text: str, choices: Collection[str], noun: str) -> str:
 
 
 def parse_option(name: str, parse: Callable[[str], T], given: object) -> T:
+    # str() would write a small float as 1e-05.
+    text = f"{given:.9f}" if isinstance(given, float) and 0 < given < 1e-4 else str(given)
     try:
-        return parse(str(given))
+        return parse(text)
     except BadValue as error:
         raise BadValue(str(error), option=name) from None
 

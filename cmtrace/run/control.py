@@ -3,14 +3,16 @@
 import errno
 import os
 import socket
+import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from cmtrace.errors import BadValue, CmtraceError
+from cmtrace.errors import BadValue, CmtraceError, is_out_of_descriptors
 from cmtrace.host import sudo
+from cmtrace.host.files import remove_if_same
 
 WORDS = ("enable", "disable", "dump")
 _ACK = b"ack\n"
@@ -23,40 +25,51 @@ class Poller(Protocol):
 
 
 def _remove_if_stale(path: Path) -> None:
-    if not path.is_socket():
+    """A datagram socket finds out whether anything is bound there, and is never seen by it."""
+    if not os.path.lexists(path) or not stat.S_ISSOCK((found := path.lstat()).st_mode):
         return
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
         if probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+            remove_if_same(path, found)
+
+
+def _remove_own(path: Path, made: os.stat_result) -> None:
+    """For a socket that is still open: that keeps its inode's number from any other file."""
+    with suppress(OSError):
+        if os.path.samestat(path.lstat(), made):
             path.unlink()
 
 
-def _listen(path: Path) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    try:
-        _remove_if_stale(path)
-        os.fchmod(listener.fileno(), 0o600)  # bind gives the file this mode
-        listener.bind(str(path))
-        if ids := sudo.caller():
-            os.chown(path, *ids, follow_symlinks=False)
-    except OSError as error:
-        listener.close()
-        reason = error.strerror or str(error)
-        if error.errno == errno.EADDRINUSE:
-            reason = "a running program has it" if path.is_socket() else "another file is there"
-        raise BadValue(
-            f"cannot listen at {str(path)!r} ({reason}): give another path", "control"
-        ) from None
-    listener.listen(_MAX_CLIENTS)
-    return listener
+@contextmanager
+def _listening(path: Path) -> Iterator[socket.socket]:
+    kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+    with socket.socket(socket.AF_UNIX, kind) as listener, ExitStack() as made:
+        try:
+            _remove_if_stale(path)
+            os.fchmod(listener.fileno(), 0o600)  # bind gives the file this mode
+            listener.bind(str(path))
+            made.callback(_remove_own, path, path.lstat())
+            if ids := sudo.caller():
+                os.chown(path, *ids, follow_symlinks=False)
+        except OSError as error:
+            reason = error.strerror or str(error)
+            if error.errno == errno.EADDRINUSE:
+                taken = path.is_socket() and not path.is_symlink()
+                reason = "a running program has it" if taken else "another file is there"
+            raise BadValue(
+                f"cannot listen at {str(path)!r} ({reason}): give another path", "control"
+            ) from None
+        listener.listen(_MAX_CLIENTS)
+        yield listener
 
 
 class Control:
     """Never waits for a client: one that is too slow to take its answer is dropped."""
 
     def __init__(self, path: Path, poller: Poller) -> None:
-        self._path, self._poller = path, poller
-        self._listener = _listen(path)
+        self._poller = poller
+        self._resources = ExitStack()
+        self._listener = self._resources.enter_context(_listening(path))
         self._unread: dict[socket.socket, bytes] = {}
         self._requests: list[tuple[socket.socket, str]] = []
         poller.watch(self._listener.fileno(), self._accept)
@@ -78,17 +91,22 @@ class Control:
         for client in list(self._unread):
             self._drop(client)
         self._poller.unwatch(self._listener.fileno())
-        self._listener.close()
-        self._path.unlink(missing_ok=True)
+        self._resources.close()
 
     def _accept(self) -> None:
-        with suppress(OSError):
+        try:
             client, _ = self._listener.accept()
-            client.setblocking(False)
-            if len(self._unread) >= _MAX_CLIENTS:
+        except OSError as error:
+            if is_out_of_descriptors(error):  # the client still waits, so the loop would spin
+                if not self._unread:
+                    raise
                 self._drop(next(iter(self._unread)))
-            self._unread[client] = b""
-            self._poller.watch(client.fileno(), partial(self._receive, client))
+            return
+        client.setblocking(False)
+        if len(self._unread) >= _MAX_CLIENTS:
+            self._drop(next(iter(self._unread)))
+        self._unread[client] = b""
+        self._poller.watch(client.fileno(), partial(self._receive, client))
 
     def _receive(self, client: socket.socket) -> None:
         try:

@@ -1,21 +1,23 @@
 """Feeds a view from the kernel or from recordings, until something ends the run."""
 
-import os
+import itertools
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from pathlib import Path
+from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from cmtrace import api
-from cmtrace.errors import BadValue
-from cmtrace.host.output import say, unwritable
+from cmtrace.errors import CmtraceError, naming_descriptor_shortage
+from cmtrace.host.output import say
+from cmtrace.host.start import starting
 from cmtrace.model.batch import View
-from cmtrace.run.child import Child
+from cmtrace.run import ready
+from cmtrace.run.child import OWN_FAILURE, Child
 from cmtrace.run.control import Control
+from cmtrace.run.relay import Relay
 from cmtrace.run.request import Request
-from cmtrace.run.signals import children_got_it_too, stopping_on_signals
+from cmtrace.run.signals import stopping_on_signals
 from cmtrace.run.status import Progress, Status
 from cmtrace.views.several import Several
 
@@ -28,7 +30,7 @@ _GRACE_S = 0.2
 
 
 def run(request: Request, make_view: Callable[["Live | Replay"], View]) -> NoReturn:
-    """The view is made once the source works, so that a failed start overwrites nothing."""
+    """The view is made once the source works, and a failed start leaves no file changed."""
     if request.read:
         sys.exit(_replay(request, make_view))
     run_live(request, make_view)
@@ -37,41 +39,61 @@ def run(request: Request, make_view: Callable[["Live | Replay"], View]) -> NoRet
 def run_live(
     request: Request, make_view: Callable[["Live"], View], as_caller: bool = True
 ) -> NoReturn:
-    _clear_ready_file(request.ready_file)
-    command = None
+    if request.ready_file:
+        ready.clear(request.ready_file)
     if request.command:
-        command = Child(request.command, request.data_on_stdout, as_caller)
-        request = request.but(filters=request.filters.but(pid=(command.pid,)))
-    try:
-        LiveRun(request, command).feed(make_view)
-    except BrokenPipeError:
-        if not command:
+        sys.exit(_trace_command(request, make_view, as_caller))
+    run = LiveRun(request, None)
+    with stopping_on_signals(run.stop), run.open():
+        run.feed(make_view)
+    sys.exit(0)
+
+
+def _trace_command(request: Request, make_view: Callable[["Live"], View], as_caller: bool) -> int:
+    """It never returns before the command has ended."""
+    command = Child(request.command, request.data_on_stdout, as_caller)
+    run = LiveRun(request.but(filters=request.filters.but(pid=(command.pid,))), command)
+    with ExitStack() as stack:
+        try:
+            with suppress(BrokenPipeError), naming_descriptor_shortage(), run.open():
+                stack.enter_context(closing(Relay(command, run.stop)))
+                run.feed(make_view)
+        except CmtraceError as error:
+            if not command.started:
+                command.end()
+                raise
+            say(str(error))
+            if request.duration_ns or request.count:  # the user wants it ended
+                command.end()
+            elif not command.ended():
+                say(f"waiting for the command (pid {command.pid}), which goes on untraced")
+                command.wait()
+            return OWN_FAILURE
+        except BaseException:
+            command.end()
             raise
-    finally:
-        status = command.finish() if command else 0
-    sys.exit(status)
-
-
-def _clear_ready_file(path: Path | None) -> None:
-    if not path or not os.path.lexists(path):
-        return
-    if not path.is_file() or path.stat().st_size:
-        raise BadValue(f"{str(path)!r} exists and is not empty: give another path", "ready_file")
-    try:
-        path.unlink()
-    except OSError as error:
-        raise unwritable(path, error, "ready_file") from None
+        return command.end()
 
 
 def _replay(request: Request, make_view: Callable[["Replay"], View]) -> int:
-    progress = Progress()
+    progress, stopped = Progress(), False
     limits = (request.duration_ns, request.count)
     events = api.open_recordings(
         request.read, request.filters, progress.warn, request.options.private_data, *limits
     )
-    with events, closing(progress), stopping_on_signals(lambda _: events.stop()):
-        view = make_view(events.source)
-        for batch in events.batches(request.interval_ns):
+
+    def stop() -> None:
+        nonlocal stopped
+        stopped = True
+        events.stop()
+
+    with events, closing(progress), stopping_on_signals(stop):
+        request.check_output_is_none_of(events.source.paths)
+        batches = events.batches(request.interval_ns)
+        with starting(lambda: stopped):
+            view = make_view(events.source)
+            first = [*itertools.islice(batches, 1)]  # only now can a pipe prove to be no recording
+        for batch in itertools.chain(first, batches):
             with progress.step(batch, events.source.progress):
                 view.add(batch)
         progress.close()
@@ -85,41 +107,46 @@ class LiveRun:
         self._request, self._command = request, command
         self._stop_at = float("inf")
         self._stop_source: Callable[[], None] = lambda: None
+        self._view = Several()
+
+    def open(self) -> "api.Events[Live]":
+        """Attaches the probes. The caller closes what it gives."""
+        request = self._request
+        limits = (request.duration_ns, request.count)
+        self._events = api.open_trace(request.filters, request.options, *limits, tell=say)
+        self._stop_source = self._events.stop
+        return self._events
+
+    def stop(self) -> None:
+        """Safe in a signal handler or a thread, even before open()."""
+        self._stop_at = 0
+        self._stop_source()
 
     def feed(self, make_view: Callable[["Live"], View]) -> None:
-        request = self._request
+        request, live = self._request, self._events.source
         with ExitStack() as stack:
-            stack.enter_context(stopping_on_signals(self._on_signal))
-            limits = (request.duration_ns, request.count)
-            self._events = api.open_trace(request.filters, request.options, *limits, tell=say)
-            live = stack.enter_context(self._events).source
-            self._stop_source = live.stop
             control = None
             if request.control:
                 control = stack.enter_context(closing(Control(request.control, live)))
-            status = Status(live)
-            status.say_banner()
-            self._view = Several(make_view(live), status)
-            try:
-                self._announce(live)
-                for batch in self._events.batches(request.interval_ns):
-                    self._view.add(batch)
-                    if control:
-                        control.serve(self._obey)
-                    if time.monotonic() >= self._stop_at:
-                        live.stop()
-            except BaseException:
-                self._view.abandon()
-                raise
+            stack.callback(lambda: self._view.abandon())  # nothing, once it has finished
+            with starting(self._is_over):
+                self._start(make_view)
+            for batch in self._events.batches(request.interval_ns):
+                self._view.add(batch)
+                if control:
+                    control.serve(self._obey)
+                if time.monotonic() >= self._stop_at:
+                    live.stop()
             self._view.finish()
 
-    def _announce(self, live: "Live") -> None:
-        if path := self._request.ready_file:
-            try:
-                path.touch()
-            except OSError as error:
-                raise unwritable(path, error, "ready_file") from None
-        if (command := self._command) and time.monotonic() < self._stop_at:
+    def _start(self, make_view: Callable[["Live"], View]) -> None:
+        live = self._events.source
+        status = Status(live)
+        status.say_banner()
+        self._view = Several(make_view(live), status)
+        if self._request.ready_file:
+            ready.announce(self._request.ready_file)
+        if command := self._command:
 
             def on_exit() -> None:
                 live.unwatch(command.fd)
@@ -128,14 +155,9 @@ class LiveRun:
             live.watch(command.fd, on_exit)
             command.start()
 
-    def _on_signal(self, number: int) -> None:
-        if self._command:
-            if not children_got_it_too(number):
-                self._command.send(number)
-            self._stop_at = time.monotonic() + _GRACE_S
-        else:
-            self._stop_at = 0
-            self._stop_source()
+    def _is_over(self) -> bool:
+        ended = self._command is not None and self._command.ended()
+        return ended or time.monotonic() >= self._stop_at or self._events.source.is_over()
 
     def _obey(self, word: str) -> None:
         live = self._events.source

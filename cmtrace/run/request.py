@@ -1,14 +1,25 @@
 """What one command line asks for. It is never changed: a command derives another from it."""
 
 import os
+import stat
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from cmtrace.errors import BadValue
+from cmtrace.host.output import STDOUT
 from cmtrace.model.filters import Filters
 from cmtrace.model.options import COUNTABLE, Counting, Options
+
+
+def _regular_file(path: Path, standard_fd: int) -> os.stat_result | None:
+    """`-` is that descriptor. A terminal or a socket can be read and written at once."""
+    with suppress(OSError):
+        status = os.fstat(standard_fd) if str(path) == "-" else path.stat()
+        return status if stat.S_ISREG(status.st_mode) else None
+    return None
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,9 +66,20 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             raise BadValue(f"the command {self.command[0]!r} is what is traced: give one", option)
         if self.options.paused and not self.control:
             raise BadValue("nothing could resume the trace: add --control SOCKET", "paused")
-        for path in self.read:
-            source = Path(os.path.realpath(path))
-            if self.output and str(path) != "-" and self.output.exists():
-                target = Path(os.path.realpath(self.output))
-                if source in target.parents or (source.exists() and target.samefile(source)):
-                    raise BadValue(f"{str(self.output)!r} is being read: write elsewhere", "output")
+        if self.read and self.output and str(self.output) != "-" and self.output.exists():
+            folders = Path(os.path.realpath(self.output)).parents
+            if any(Path(os.path.realpath(path)) in folders for path in self.read):
+                raise BadValue(f"{str(self.output)!r} is being read: write elsewhere", "output")
+
+    def check_output_is_none_of(self, inputs: Iterable[Path]) -> None:
+        """`inputs` are the files of `read`, with those in its folders."""
+        output = self.output or Path("-")
+        if not (target := _regular_file(output, STDOUT)):
+            return
+        # The shell has just made the file of `-r . > new.json`, and an empty one does no harm.
+        for path in inputs if target.st_size else self.read:
+            if (source := _regular_file(path, 0)) and os.path.samestat(source, target):
+                if str(output) == "-":
+                    name = "standard input" if str(path) == "-" else repr(str(path))
+                    raise BadValue(f"standard output is the same file as {name}: write elsewhere")
+                raise BadValue(f"{str(output)!r} is being read: write elsewhere", "output")

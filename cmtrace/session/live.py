@@ -1,11 +1,13 @@
 """The live source: runs each protocol's tracers, and gives their events in batches."""
 
+import io
 import os
 import select
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from operator import attrgetter
 
 from cmtrace.errors import Unavailable
@@ -23,6 +25,19 @@ from cmtrace.session.tracer import ProbeTracer, Tracer
 
 POLL_NS = 100_000_000
 SWEEP_NS = NS_PER_S
+_NEVER = 1 << 63
+
+#: Every trace that holds something of the kernel's.
+_open: set["Live"] = set()
+
+
+def _close_inherited() -> None:
+    """Probes stay attached for as long as any process has their descriptors."""
+    while _open:
+        _open.pop().close_after_fork()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
 
 
 class Live:
@@ -32,7 +47,11 @@ class Live:
     runs = 1
 
     def __init__(
-        self, filters: Filters, options: Options, tell: Callable[[str], None] = lambda _: None
+        self,
+        filters: Filters,
+        options: Options,
+        tell: Callable[[str], None] = lambda _: None,
+        duration_ns: int | None = None,
     ) -> None:
         """`tell` is given what cannot wait for the notes, such as that BCC is compiling."""
         self.tracers: list[Tracer] = []
@@ -48,30 +67,25 @@ class Live:
         self._look_at = 0
         self._last_tests = filters.tests("decoded")
         self._lost = 0
-        self._stopping = False
+        self._stopping = self._closed = False
         # Keeps close() from taking the descriptor that stop() writes to. A handler may re-enter.
         self._stop_lock = threading.RLock()
+        # Held while a batch is made, so that close() in another thread frees nothing under it.
+        self._in_use = threading.RLock()
         self._ready: list[Batch] = []
         self._readers: dict[int, Callable[[], None]] = {}
-        with ExitStack() as stack:
-            self.session = Session(filters, options, tell)
-            stack.callback(self.session.close)
-            self._poller = stack.enter_context(select.epoll())
-            self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-            stack.callback(os.close, self._wake)
-            self._poller.register(self._wake, select.EPOLLIN | select.EPOLLET)
-            self._resources = stack
-            for protocol in asked_for or [p for p in self._protocols if p.present(self.session)]:
-                if asked_for or not protocol.brought_by:
-                    self._start(protocol)
-                else:
-                    with self._noting(f"{protocol.name.upper()} is not traced"):
-                        self._start(protocol)
-            self.session.kernel_types.release()
-            self._resources = stack.pop_all()
-        self._host_notes = [*map(str, (*of_capabilities(), *of_cgroups()))]
-        self._gather_notes()
+        self.session = Session(filters, options, tell)
+        self._resources = ExitStack()
+        self._resources.callback(self.session.close)
+        _open.add(self)
+        try:
+            self._attach(bool(asked_for))
+        except BaseException:
+            self._free()
+            raise
         self.started = self.session.clock.now()
+        #: When the trace ends, on the monotonic clock. It counts from now, however late it is read.
+        self.deadline_ns = time.monotonic_ns() + duration_ns if duration_ns else None
         self.session.state.enabled = not options.paused
 
     def __enter__(self) -> "Live":
@@ -81,16 +95,31 @@ class Live:
         self.close()
 
     def close(self) -> None:
-        with self._stop_lock:
-            self._stopping = True
-        self._resources.close()
+        """Safe in any thread: batches() just ends. Not for a handler that has interrupted that."""
+        self._closed = True
+        self.stop()
+        with self._in_use:
+            self._free()
+
+    def close_after_fork(self) -> None:
+        """Drops a child's descriptors and mappings. It writes to none: the parent shares them."""
+        self._stopping = self._closed = True
+        # The threads that may have held the locks, or been closing, do not exist in the child.
+        self._stop_lock, self._in_use = threading.RLock(), threading.RLock()
+        self._free()
+        self.session.close()
 
     def stop(self) -> None:
         """Ends batches() once it has given all that is pending. Safe in a handler or a thread."""
         with self._stop_lock:
             if not self._stopping:
                 self._stopping = True
-                os.eventfd_write(self._wake, 1)
+                with suppress(ValueError):  # a signal handler has just closed it
+                    os.eventfd_write(self._wake.fileno(), 1)
+
+    def is_over(self) -> bool:
+        """Whether it has been stopped, or its duration has passed."""
+        return self._stopping or time.monotonic_ns() >= (self.deadline_ns or _NEVER)
 
     def watch(self, fd: int, on_readable: Callable[[], None]) -> None:
         """Has batches() serve another descriptor while it waits."""
@@ -127,11 +156,21 @@ class Live:
     def batches(
         self, interval_ns: int | None = None, duration_ns: int | None = None
     ) -> Iterator[Batch]:
-        """With `interval_ns`, a batch with `interval_end` follows all events of each interval."""
+        """With `interval_ns`, a batch with `interval_end` follows all events of each interval.
+
+        `duration_ns` counts from this call, and cannot put off the deadline.
+        """
+        batches = self._batches(interval_ns, duration_ns)
+        return iter(partial(self._next_unless_closed, batches), None)
+
+    def _next_unless_closed(self, batches: Iterator[Batch]) -> Batch | None:
+        with self._in_use:
+            return None if self._closed else next(batches, None)
+
+    def _batches(self, interval_ns: int | None, duration_ns: int | None) -> Iterator[Batch]:
         started = time.monotonic_ns()
-        never = 1 << 63
-        sweep_at, end_at = started + SWEEP_NS, started + (duration_ns or never)
-        interval_at = started + (interval_ns or never)
+        sweep_at, interval_at = started + SWEEP_NS, started + (interval_ns or _NEVER)
+        end_at = min(started + (duration_ns or _NEVER), self.deadline_ns or _NEVER)
         while not self._stopping:
             self._wait(min(sweep_at, interval_at, end_at))
             yield from self.pending()
@@ -167,6 +206,27 @@ class Live:
         if lost := self.session.state.lost - self._lost:
             self._lost += lost
             yield Batch([make(Lost, time=self.session.clock.now(), ok=False, count=lost)])
+
+    def _attach(self, asked_for: bool) -> None:
+        self._poller = self._resources.enter_context(select.epoll())
+        wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._wake = self._resources.enter_context(io.FileIO(wake))
+        self._poller.register(wake, select.EPOLLIN | select.EPOLLET)
+        for protocol in [p for p in self._protocols if asked_for or p.present(self.session)]:
+            if asked_for or not protocol.brought_by:
+                self._start(protocol)
+            else:
+                with self._noting(f"{protocol.name.upper()} is not traced"):
+                    self._start(protocol)
+        self.session.kernel_types.release()
+        self._host_notes = [*map(str, (*of_capabilities(), *of_cgroups()))]
+        self._gather_notes()
+
+    def _free(self) -> None:
+        try:
+            self._resources.close()
+        finally:
+            _open.discard(self)
 
     def _start(self, protocol: Protocol) -> None:
         for tracer in protocol.start(self.session):

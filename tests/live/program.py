@@ -15,11 +15,12 @@ def flags(options):
 
 
 class Running:
-    def __init__(self, argv, stem, patience_s=PATIENCE_S, **popen):
+    def __init__(self, argv, stem, patience_s=PATIENCE_S, command=(), **popen):
         self.out, self.err, ready = (stem.with_suffix(s) for s in (".out", ".err", ".ready"))
         with self.out.open("wb") as out, self.err.open("wb") as err:
             popen = {"stdout": out, "stderr": err} | popen
-            self.process = subprocess.Popen([*map(str, argv), "--ready-file", ready], **popen)
+            argv = [*map(str, argv), "--ready-file", ready, *(command and ["--", *command])]
+            self.process = subprocess.Popen(argv, **popen)
         self.pid = self.process.pid
         eventually(
             lambda: ready.exists() or self.process.poll() is not None, "the tracer", patience_s
@@ -34,15 +35,18 @@ class Running:
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
 
-    def wait(self):
-        assert self.process.wait(PATIENCE_S) == 0, self.err.read_text()
+    def saying(self, text):
+        eventually(lambda: text in self.out.read_text() + self.err.read_text(), repr(text))
+
+    def wait(self, status=0):
+        assert self.process.wait(PATIENCE_S) == status, self.err.read_text()
         assert "Traceback" not in self.err.read_text()
         return self.out.read_text()
 
-    def stop(self, number=signal.SIGINT):
+    def stop(self, number=signal.SIGINT, status=0):
         self.process.send_signal(number)
         self.thaw()
-        return self.wait()
+        return self.wait(status)
 
     def rows(self):
         return [json.loads(line) for line in self.stop().splitlines()]
