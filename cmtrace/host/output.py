@@ -51,7 +51,9 @@ def _open(path: Path) -> tuple[int, bool]:
             return fd, False
         made = OwnFile(path.resolve(), fd)
     start.if_start_fails(made.remove)
-    return made.fd, True
+    fd = os.dup(made.fd)  # a view may still write as it is abandoned, after the removal
+    start.once_begun(made.close)
+    return fd, True
 
 
 class Output:

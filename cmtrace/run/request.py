@@ -70,11 +70,12 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             folders = Path(os.path.realpath(self.output)).parents
             if any(Path(os.path.realpath(path)) in folders for path in self.read):
                 raise BadValue(f"{str(self.output)!r} is being read: write elsewhere", "output")
+        self.check_output_is_none_of(self.read)
 
     def check_output_is_none_of(self, inputs: Iterable[Path]) -> None:
         """`inputs` are the files of `read`, with those in its folders."""
         output = self.output or Path("-")
-        if not (target := _regular_file(output, STDOUT)):
+        if not (self.read and (target := _regular_file(output, STDOUT))):
             return
         # The shell has just made the file of `-r . > new.json`, and an empty one does no harm.
         for path in inputs if target.st_size else self.read:
