@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from itertools import repeat, takewhile
 from operator import attrgetter
 
 from cmtrace.errors import Unavailable
@@ -29,15 +29,20 @@ _NEVER = 1 << 63
 
 #: Every trace that holds something of the kernel's.
 _open: set["Live"] = set()
+#: A fork waits for this, as a child could not finish what another thread has half closed.
+_freeing = threading.RLock()
 
 
 def _close_inherited() -> None:
     """Probes stay attached for as long as any process has their descriptors."""
+    _freeing.release()
     while _open:
         _open.pop().close_after_fork()
 
 
-os.register_at_fork(after_in_child=_close_inherited)
+os.register_at_fork(
+    before=_freeing.acquire, after_in_parent=_freeing.release, after_in_child=_close_inherited
+)
 
 
 class Live:
@@ -104,10 +109,9 @@ class Live:
     def close_after_fork(self) -> None:
         """Drops a child's descriptors and mappings. It writes to none: the parent shares them."""
         self._stopping = self._closed = True
-        # The threads that may have held the locks, or been closing, do not exist in the child.
+        # The threads that may have held the locks do not exist in the child.
         self._stop_lock, self._in_use = threading.RLock(), threading.RLock()
         self._free()
-        self.session.close()
 
     def stop(self) -> None:
         """Ends batches() once it has given all that is pending. Safe in a handler or a thread."""
@@ -160,8 +164,9 @@ class Live:
 
         `duration_ns` counts from this call, and cannot put off the deadline.
         """
-        batches = self._batches(interval_ns, duration_ns)
-        return iter(partial(self._next_unless_closed, batches), None)
+        # Not a generator, which a child could not resume if a thread was in it at the fork.
+        steps = map(self._next_unless_closed, repeat(self._batches(interval_ns, duration_ns)))
+        return filter(None, takewhile(lambda batch: batch is not None, steps))
 
     def _next_unless_closed(self, batches: Iterator[Batch]) -> Batch | None:
         with self._in_use:
@@ -223,10 +228,9 @@ class Live:
         self._gather_notes()
 
     def _free(self) -> None:
-        try:
-            self._resources.close()
-        finally:
+        with _freeing:
             _open.discard(self)
+            self._resources.close()
 
     def _start(self, protocol: Protocol) -> None:
         for tracer in protocol.start(self.session):
