@@ -53,12 +53,11 @@ struct session {
 	u32 epoch;         /* in the key of each count: Python raises it, and takes the older ones */
 	u64 until_ns;      /* where --duration ends, or 0 */
 	u64 lost;          /* events that passed the filters and found no room */
-	u64 untracked;     /* entries that a full map refused */
 	u64 lost_evidence; /* connects of which a packet may have been dropped unrecorded */
 	u64 rescued;       /* skipped runs that a stand-in program made up for */
 	u64 gaps;          /* times that a socket had changed state, or a call had returned, unseen */
 	u64 answer;        /* to what the tracer last asked, by a request or a marked system call */
-	u64 refusals[16];  /* those entries, by enum shortage */
+	u64 refusals[16];  /* entries that a full map refused, by enum shortage */
 };
 DEFINE_MAP(session, ARRAY, 1, u32, struct session);
 
@@ -75,7 +74,7 @@ DEFINE_MAP(blank, ARRAY, 1, u32, struct blank);
 			add_atomically(&session_->counter, 1);       \
 	})
 
-#define COUNT_FULL(shortage) ({ COUNT(untracked); COUNT(refusals[SHORTAGE_##shortage]); })
+#define COUNT_FULL(shortage) COUNT(refusals[SHORTAGE_##shortage])
 
 /* Gives a zeroed entry; with BPF_NOEXIST, the present one if there is one. NULL if the map is full. */
 #define map_make(map, key, flags)                           \

@@ -38,11 +38,18 @@ class RecordingWarning(UserWarning):
     """
 
 
-def is_out_of_descriptors(error: BaseException) -> bool:
+def _is_out_of_descriptors(error: BaseException) -> bool:
     """The dynamic loader gives no errno, only its words. ENFILE's words begin with EMFILE's."""
     if isinstance(error, OSError) and error.errno:
         return error.errno in (errno.EMFILE, errno.ENFILE)
     return isinstance(error, OSError | ImportError) and os.strerror(errno.EMFILE) in str(error)
+
+
+def descriptor_shortage(error: BaseException | None) -> BaseException | None:
+    """The error, or one that led to it, if that was for want of a descriptor."""
+    while error and not _is_out_of_descriptors(error):
+        error = error.__context__
+    return error
 
 
 @contextmanager
@@ -51,10 +58,7 @@ def naming_descriptor_shortage() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause: BaseException | None = error
-        while cause and not is_out_of_descriptors(cause):
-            cause = cause.__context__
-        if not cause:
+        if not (cause := descriptor_shortage(error)):
             raise
         if os.strerror(errno.ENFILE) in str(cause):
             reason, remedy = "this host is out of file descriptors", "raise fs.file-max"

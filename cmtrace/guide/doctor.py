@@ -39,7 +39,8 @@ def _refused(check: str, error: Unavailable) -> Finding:
 
 def _attempt(check: str, attempt: Callable[[], str]) -> Finding:
     try:
-        return Finding(check, True, attempt())
+        with naming_descriptor_shortage():
+            return Finding(check, True, attempt())
     except Unavailable as error:
         return _refused(check, error)
 

@@ -4,9 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from cmtrace.host import cgroups, processes
-from cmtrace.model.containers import container_ids, identify
-
-__all__ = ["by_netns", "identify", "members_by_netns"]
+from cmtrace.model.containers import container_ids
 
 
 def members_by_netns(paths: Iterable[str]) -> dict[int, list[tuple[str, int]]]:

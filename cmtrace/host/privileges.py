@@ -1,6 +1,9 @@
 """The capabilities that tracing needs, and what each further one adds."""
 
+import os
 import re
+import resource
+from contextlib import suppress
 from pathlib import Path
 
 from cmtrace.errors import Unavailable
@@ -34,6 +37,33 @@ def held() -> set[str]:
     found = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
     mask = int(found[1], 16) if found else 0
     return {name for name, bit in _BITS.items() if mask >> bit & 1}
+
+
+def kernel_release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+
+
+def _counts_as_locked_memory() -> bool:
+    return kernel_release() < (5, 11)
+
+
+def raise_memory_lock_limit() -> None:
+    """As far as we may: without CAP_SYS_RESOURCE, to the hard limit."""
+    if _counts_as_locked_memory():
+        for limit in (resource.getrlimit(resource.RLIMIT_MEMLOCK)[1], resource.RLIM_INFINITY):
+            with suppress(ValueError):
+                resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
+
+
+def why_refused() -> str:
+    """The remedy for an EPERM from bpf(), given that require() has passed."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    if _counts_as_locked_memory() and limit != resource.RLIM_INFINITY:
+        return (
+            f"before Linux 5.11 it counts as locked memory, which is limited to {limit >> 10:,} "
+            "KiB: use `ulimit -l unlimited`, or LimitMEMLOCK=infinity in a service"
+        )
+    return "seccomp or a security module forbids it, so a container must be privileged"
 
 
 def require() -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from cmtrace.errors import Unavailable
+from cmtrace.errors import Unavailable, descriptor_shortage
 from cmtrace.host import modules
 from cmtrace.host.blind_spots import BlindSpot
 from cmtrace.loader.bpf import program_info, run_program
@@ -48,7 +48,7 @@ class Probes:
                 if hook.kind != "request":
                     self._links.append((hook, attach(hook, program)))
             except OSError as error:
-                if hook.without is None:
+                if hook.without is None or descriptor_shortage(error):
                     raise refusal(hook, error) from None
                 failed[hook] = refusal(hook, error)
         for hook, reason in failed.items():

@@ -3,12 +3,14 @@
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from cmtrace.events import Lost
 from cmtrace.host.output import say
+from cmtrace.model import shortages
 from cmtrace.model.batch import Batch, Health, View
 from cmtrace.model.text import plural
 
@@ -26,6 +28,7 @@ class Status(View):
         self._started = time.monotonic()
         self._check_at = self._started + 1
         self._told = Health()
+        self._refusals_told: Counter[str] = Counter()
 
     def say_banner(self) -> None:
         session = self._live.session
@@ -63,11 +66,10 @@ class Status(View):
     def _warn(self) -> bool:
         health, told = self._live.health(), self._told
         self._told = health
-        if untracked := health.untracked - told.untracked:
-            say(
-                f"a map was full {plural(untracked, 'time')}, so some events are missing or lack "
-                "their owner or cause: raise --max-connections"
-            )
+        refusals = self._live.session.refusals()
+        for shortage, times in (refusals - self._refusals_told).items():
+            say(shortages.warning(shortage, times))
+        self._refusals_told = refusals
         if unexplained := health.lost_evidence - told.lost_evidence:
             say(
                 f"the cause of {plural(unexplained, 'connect')} may be missing, as this host "

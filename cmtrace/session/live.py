@@ -4,7 +4,6 @@ import io
 import os
 import select
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import repeat, takewhile
@@ -14,6 +13,7 @@ from cmtrace.errors import Unavailable
 from cmtrace.events import NS_PER_S, Lost, make
 from cmtrace.host import modules
 from cmtrace.host.blind_spots import of_capabilities, of_cgroups
+from cmtrace.host.clock import kernel_ns
 from cmtrace.loader.bpf import wait_for_running_programs
 from cmtrace.model.batch import Backlog, Batch, Health
 from cmtrace.model.filters import Filters
@@ -89,8 +89,9 @@ class Live:
             self._free()
             raise
         self.started = self.session.clock.now()
-        #: When the trace ends, on the monotonic clock. It counts from now, however late it is read.
-        self.deadline_ns = time.monotonic_ns() + duration_ns if duration_ns else None
+        #: When the trace ends, on the kernel's clock. It counts from now, however late it is read.
+        self.deadline_ns = kernel_ns() + duration_ns if duration_ns else None
+        self.session.state.until_ns = self.deadline_ns or 0
         self.session.state.enabled = not options.paused
 
     def __enter__(self) -> "Live":
@@ -123,7 +124,7 @@ class Live:
 
     def is_over(self) -> bool:
         """Whether it has been stopped, or its duration has passed."""
-        return self._stopping or time.monotonic_ns() >= (self.deadline_ns or _NEVER)
+        return self._stopping or kernel_ns() >= (self.deadline_ns or _NEVER)
 
     def watch(self, fd: int, on_readable: Callable[[], None]) -> None:
         """Has batches() serve another descriptor while it waits."""
@@ -154,8 +155,9 @@ class Live:
         return [backlog for tracer in self.tracers for backlog in tracer.backlogs()]
 
     def health(self) -> Health:
-        state = self.session.state
-        return Health(state.lost, state.untracked, self.session.missed_runs(), state.lost_evidence)
+        session, state = self.session, self.session.state
+        untracked = session.refusals().total()
+        return Health(state.lost, untracked, session.missed_runs(), state.lost_evidence)
 
     def batches(
         self, interval_ns: int | None = None, duration_ns: int | None = None
@@ -173,13 +175,13 @@ class Live:
             return None if self._closed else next(batches, None)
 
     def _batches(self, interval_ns: int | None, duration_ns: int | None) -> Iterator[Batch]:
-        started = time.monotonic_ns()
+        started = kernel_ns()
         sweep_at, interval_at = started + SWEEP_NS, started + (interval_ns or _NEVER)
         end_at = min(started + (duration_ns or _NEVER), self.deadline_ns or _NEVER)
         while not self._stopping:
             self._wait(min(sweep_at, interval_at, end_at))
             yield from self.pending()
-            now = time.monotonic_ns()
+            now = kernel_ns()
             if now >= end_at:
                 break
             if now >= min(sweep_at, interval_at):
@@ -259,7 +261,7 @@ class Live:
         self._note(*self.session.notes, *self._host_notes)
 
     def _hook_new_modules(self) -> None:
-        if self._stopping or (now := time.monotonic_ns()) < self._look_at:
+        if self._stopping or (now := kernel_ns()) < self._look_at:
             return
         self._look_at = now + POLL_NS // 2
         hooked = dict(self.probing)
@@ -278,7 +280,7 @@ class Live:
 
     def _wait(self, until_ns: int) -> None:
         crowded = any(tracer.ring.crowded() for tracer in self.probing.values())
-        timeout_ns = 0 if crowded else min(max(until_ns - time.monotonic_ns(), 0), POLL_NS)
+        timeout_ns = 0 if crowded else min(max(until_ns - kernel_ns(), 0), POLL_NS)
         for fd, _ in self._poller.poll(timeout_ns / NS_PER_S):
             if on_readable := self._readers.get(fd):
                 on_readable()
@@ -292,4 +294,6 @@ class Live:
 
     def _finish(self, batch: Batch) -> Batch:
         batch.events.sort(key=attrgetter("time"))
+        if self.session.options.ancestors and self.probing:
+            self.session.netns_lives.name_containers(batch.events)
         return batch.select(self._last_tests)

@@ -4,16 +4,15 @@ import errno
 import mmap
 import os
 import re
-import resource
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
-from cmtrace.errors import ProbeBug, Unavailable
+from cmtrace.errors import ProbeBug, Unavailable, descriptor_shortage
 from cmtrace.host import cgroups, privileges
 from cmtrace.loader import maps, verifier
 from cmtrace.loader.bpf import wait_for_running_programs
@@ -39,7 +38,7 @@ _POSSIBLE_CPUS = Path("/sys/devices/system/cpu/possible")
 #: Each CPU keeps this many of an LRU map's free entries for itself.
 _LRU_SPARE_PER_CPU = 128
 #: What a trace reads of struct session even if it loads no program.
-_POLLED_STATE = ("enabled", "lost", "untracked", "lost_evidence", "rescued", "gaps")
+_POLLED_STATE = ("enabled", "lost", "lost_evidence", "rescued", "gaps")
 
 
 class Plan(NamedTuple):
@@ -52,10 +51,6 @@ class Plan(NamedTuple):
     sizes: Mapping[str, int]
     #: The protocol's own member of struct settings, if it has one.
     settings: Mapping[str, Any]
-
-
-def _release() -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 def _possible_cpus() -> int:
@@ -123,16 +118,14 @@ class Session:
     def engine(self) -> Engine:
         """Raises Unavailable if no program can be loaded. A tracer that only polls never asks."""
         privileges.require()
-        if _release() < (5, 11):  # before that, maps and programs count as locked memory
-            with suppress(ValueError):
-                resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
+        privileges.raise_memory_lock_limit()
         verifier.require_features()
         return _open_engine(self.options.engine, self._tell)
 
     @cached_property
     def _allocates_on_demand(self) -> bool:
         """Before Linux 6.1 had this allocator, a tracing program's maps had to be preallocated."""
-        return _release() >= (6, 1) or self.kernel_types.has_struct("bpf_mem_alloc")
+        return privileges.kernel_release() >= (6, 1) or self.kernel_types.has_struct("bpf_mem_alloc")
 
     def first_that_works(self, choices: Sequence[str], attempt: Callable[[str], T]) -> T:
         """Tries each choice of --hooks for real. If none works, a bug of ours is the error to
@@ -147,6 +140,8 @@ class Session:
             except ProbeBug as error:
                 bugs[choice] = error
             except Unavailable as error:
+                if descriptor_shortage(error):  # lesser hooks might fit, and hide that
+                    raise
                 errors[choice] = error
             else:
                 self.notes += [f"{name} hooks are not used: {bug}" for name, bug in bugs.items()]
@@ -194,12 +189,11 @@ class Session:
     def refuse(self, shortage: str, count: int = 1) -> None:
         """Counts entries of our own that a full map refused, as the programs count theirs."""
         self._refusals[shortage] += count
-        self.state.untracked += count
 
     def refusals(self) -> Counter[str]:
         """The entries that full maps have refused, by what there was no room for."""
         counts = {name.lower(): self.state.refusals[n] for n, name in self._shortages.items()}
-        return Counter(counts) + self._refusals
+        return Counter(counts) + self._refusals.copy()  # a scrape asks from another thread
 
     def netns_fields(self, netns: int | None) -> dict[str, object]:
         """For an event that is made outside the kernel."""
@@ -303,7 +297,9 @@ class Session:
                 raise Unavailable(reason, "lower --buffer-size or --max-connections") from None
             if error.errno == errno.EINVAL:
                 raise Unavailable(reason, "use Linux 5.10 or later") from None
-            raise Unavailable("needs root", f"{reason}; a container must be privileged") from None
+            if error.errno != errno.EPERM:
+                raise Unavailable(reason, "run `cmtrace doctor`") from None
+            raise Unavailable(reason, privileges.why_refused()) from None
         return self.maps[name]
 
     def _settings(self, types: Btf) -> dict[str, Any]:

@@ -95,4 +95,5 @@ def test_a_forked_child_holds_nothing_and_takes_nothing(net):
 def test_the_duration_counts_from_the_call(net):
     with trace(net, duration="50ms") as events:
         eventually(events.source.is_over)
+        net.client.call(loads.churn, PORT, 3)
         assert list(events) == []
