@@ -19,9 +19,12 @@ _WIDEST_CELL = 48
 
 class Section(NamedTuple):
     headings: Sequence[str]
+    #: The first rows: there is no need for more than the screen has lines.
     rows: Sequence[Sequence[str]]
     #: The columns that are set to the right.
     numbers: range
+    #: How many rows there are in all.
+    length: int
 
 
 def share_lines(wanted: Sequence[int], lines: int) -> list[int]:
@@ -74,6 +77,9 @@ class Screen:
     def resized(self) -> bool:
         return self._size != _terminal_size()
 
+    def height(self) -> int:
+        return _terminal_size()[1]
+
     def draw(self, title: Sequence[str], sections: Sequence[Section], keys: str) -> None:
         self._size = self._console.size = _terminal_size()
         lines = [(text, "") for text in title]
@@ -82,8 +88,8 @@ class Screen:
         for index, (section, count) in enumerate(zip(sections, shares, strict=True)):
             if count:
                 heading, *rows = _table(section, count)
-                if hidden := len(section.rows) - count:
-                    heading += f"  ({hidden} more)"
+                if hidden := section.length - count:
+                    heading += f"  ({hidden:,} more)"
                 lines += [("", "")] * bool(index) + [(heading, "reverse")]
                 lines += [(row, "") for row in rows]
         lines += [("", "")] * (self._size[1] - len(lines) - 1) + [(keys, "dim")]

@@ -1,21 +1,20 @@
 """`top`: what the screen shows, and what its keys change."""
 
+import heapq
 import time
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 
-from cmtrace.events import Lost
+from cmtrace.events import Event, Lost
 from cmtrace.model.batch import Backlog, Batch, View
 from cmtrace.model.text import duration, endpoint, printable, process
-from cmtrace.views.histogram import Histogram
+from cmtrace.views.groups import Figures, Groups
 from cmtrace.views.screen import Screen, Section
-from cmtrace.views.tables import Key, cell, in_order, key_getter, named
+from cmtrace.views.tables import cell, named
 
 GROUPINGS = (("comm", "port"), ("pid", "comm"), ("port",), ("cgroup",), ("container",))
 DEFAULT_BY = GROUPINGS[0]
 SORTS = ("rate", "count", "failed", "p99")
-_MAX_ROWS = 5_000
-_RATE_S = 3
 _KEYS = "q quit  p pause  s sort  g group  r reset"
 
 
@@ -24,33 +23,15 @@ def counted_fields(by: Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(field for fields in (by, *GROUPINGS) for field in fields))
 
 
-class Figures:
-    def __init__(self) -> None:
-        #: By the kind of a success, or the cause of a failure.
-        self.opened: Counter[str] = Counter()
-        self.failed: Counter[str] = Counter()
-        self.handshakes = Histogram()
-        self.rate = 0.0
+def _is_shown(event: Event) -> bool:
+    return event.event in ("connect", "accept") if event.ok else type(event) is not Lost
 
-    def merge(self, other: "Figures") -> None:
-        self.opened += other.opened
-        self.failed += other.failed
-        self.handshakes.merge(other.handshakes)
-        self.rate += other.rate
 
-    def percentile(self, percent: int) -> int:
-        return self.handshakes.percentile(percent) if self.handshakes.samples else 0
-
-    def rank(self, sort: str) -> tuple[float, int]:
-        count = self.opened.total() + self.failed.total()
-        values = (self.rate, count, self.failed.total(), self.percentile(99))
-        return -values[SORTS.index(sort)], -count
-
-    def cells(self) -> list[str]:
-        counts = (self.opened["connect"], self.opened["accept"], self.failed.total())
-        times = (duration(ns) if ns else "-" for ns in map(self.percentile, (50, 99)))
-        cause = self.failed.most_common(1)[0][0] if self.failed else ""
-        return [f"{self.rate:,.1f}", *(f"{count:,}" for count in counts), *times, printable(cause)]
+def _cells(figures: Figures, rate: float) -> list[str]:
+    counts = (figures.connects, figures.accepts, figures.failed)
+    times = (duration(ns) if ns else "-" for ns in map(figures.percentile, (50, 99)))
+    cause = max(figures.causes, key=figures.causes.__getitem__, default="")
+    return [f"{rate:,.1f}", *(f"{count:,}" for count in counts), *times, printable(cause)]
 
 
 class Top(View):
@@ -64,8 +45,6 @@ class Top(View):
         stop: Callable[[], None],
     ) -> None:
         self._screen, self._limit, self._backlogs, self._stop = screen, limit, backlogs, stop
-        self._fields = counted_fields(by)
-        self._key = key_getter(self._fields)
         self._groupings = deque(dict.fromkeys((by, *GROUPINGS)))
         self._sorts = deque(SORTS)
         self._sorts.rotate(-SORTS.index(sort))
@@ -74,22 +53,14 @@ class Top(View):
         self._draw()
 
     def add(self, batch: Batch) -> None:
-        for other, events in ((False, batch.events), (True, batch.other)):
-            for event in events:
-                if type(event) is Lost:
-                    self._lost += event.count
-                elif not event.ok or event.event in ("connect", "accept"):
-                    key = self._row(None if other else self._key(event))
-                    figures = self._rows[key]
-                    name = event.event if event.ok else event.cause or event.errno or "unknown"
-                    (figures.opened if event.ok else figures.failed)[name] += event.count
-                    self._recent[-1][1][key] += event.count
-        for timing in batch.timings():
-            if timing.event.ok and timing.phase == "handshake":
-                key = self._row(None if timing.other else self._key(timing.event))
-                self._rows[key].handshakes.add(timing)
-        if batch.interval_end:
-            self._update_rates()
+        self._lost += sum(e.count for e in (*batch.events, *batch.other) if type(e) is Lost)
+        events, other = ([*filter(_is_shown, each)] for each in (batch.events, batch.other))
+        handshakes = [t for t in batch.timings() if t.event.ok and t.phase == "handshake"]
+        for groups in self._groups.values():
+            if events or other or handshakes:
+                groups.add(events, other, handshakes)
+            if batch.interval_end:
+                groups.end_interval(time.monotonic())
         if (batch.interval_end and not self._paused) or self._screen.resized():
             self._draw()
 
@@ -111,46 +82,15 @@ class Top(View):
     abandon = finish
 
     def _reset(self) -> None:
-        self._rows: defaultdict[Key, Figures] = defaultdict(Figures)
-        self._recent: deque[tuple[float, Counter[Key]]] = deque([(time.monotonic(), Counter())])
+        # Each grouping counts for itself, so a scan that overfills one by port leaves the others
+        # whole. The grouping by nothing has the totals.
+        self._groups = {by: Groups(by, time.monotonic()) for by in (*self._groupings, ())}
         self._since, self._lost = time.strftime("%H:%M:%S"), 0
 
-    def _row(self, key: Key) -> Key:
-        if key in self._rows or len(self._rows) < _MAX_ROWS:
-            return key
-        # Short-lived processes would fill the table: the idlest half makes room.
-        idle = (k for k, figures in self._rows.items() if k is not None and not figures.rate)
-        for old in [k for k in idle if k not in self._recent[-1][1]][: _MAX_ROWS // 2]:
-            self._rows[None].merge(self._rows.pop(old))
-        return key if len(self._rows) < _MAX_ROWS else None
-
-    def _update_rates(self) -> None:
-        now = time.monotonic()
-        while len(self._recent) > 1 and now - self._recent[1][0] > _RATE_S - 0.5:
-            self._recent.popleft()
-        for key, figures in self._rows.items():
-            count = sum(counts[key] for _, counts in self._recent)
-            figures.rate = count / (now - self._recent[0][0])
-        self._recent.append((now, Counter()))
-
     def _draw(self) -> None:
-        by, sort = self._groupings[0], self._sorts[0]
-        groups: defaultdict[Key, Figures] = defaultdict(Figures)
-        total = Figures()
-        places = [self._fields.index(field) for field in by]
-        for key, figures in self._rows.items():
-            groups[key and tuple(key[place] for place in places)].merge(figures)
-            total.merge(figures)
-        keys = sorted(groups, key=lambda k: (k is None, groups[k].rank(sort), in_order(k or ())))
-        rows = [
-            [*(cell(named(by, key), field) for field in by), *groups[key].cells()]
-            for key in keys[: self._limit]
-        ]
-        figures_at = len(by)
-        headings = [*by, "rate/s", "connects", "accepts", "failed", "p50", "p99", "top cause"]
-        causes = [[printable(cause), f"{n:,}"] for cause, n in total.failed.most_common()]
-
-        rate, connects, accepts, failed, p50, p99, _ = total.cells()
+        by, sort, height = self._groupings[0], self._sorts[0], self._screen.height()
+        total = self._groups[()].figures(())
+        rate, connects, accepts, failed, p50, p99, _ = _cells(total, self._groups[()].rate(()))
         state = "PAUSED " if self._paused else ""
         lost = f", {self._lost:,} lost" if self._lost else ""
         self._screen.draw(
@@ -159,23 +99,37 @@ class Top(View):
                 f"{rate}/s, {connects} connects, {accepts} accepts, {failed} failed{lost}; "
                 f"handshake p50 {p50}, p99 {p99}",
             ],
-            [
-                Section(headings, rows, range(figures_at, figures_at + 6)),
-                Section(["failures by cause", "count"], causes, range(1, 2)),
-                self._queues(),
-            ],
+            [self._table(by, sort, height), _causes(total), _queues(self._backlogs(), height)],
             _KEYS,
         )
 
-    def _queues(self) -> Section:
-        fullest = sorted(self._backlogs(), key=lambda q: (-q.depth / (q.limit + 1), -q.drops))
+    def _table(self, by: tuple[str, ...], sort: str, height: int) -> Section:
+        groups = self._groups[by]
+        length = min(len(groups), self._limit or len(groups))
         rows = [
-            [
-                endpoint(q.address, q.port),
-                printable(process(q.comm, q.pid)),
-                f"{q.depth}/{q.limit}",
-                f"{q.drops:,}",
-            ]
-            for q in fullest
+            [cell(named(by, key), field) for field in by]
+            + _cells(groups.figures(key), groups.rate(key))
+            for key in groups.first(min(length, height), sort)
         ]
-        return Section(["listener", "owner", "queue", "drops"], rows, range(2, 4))
+        headings = [*by, "rate/s", "connects", "accepts", "failed", "p50", "p99", "top cause"]
+        return Section(headings, rows, range(len(by), len(by) + 6), length)
+
+
+def _causes(total: Figures) -> Section:
+    commonest = sorted(total.causes.items(), key=lambda pair: -pair[1])
+    rows = [[printable(cause), f"{count:,}"] for cause, count in commonest]
+    return Section(["failures by cause", "count"], rows, range(1, 2), len(rows))
+
+
+def _queues(backlogs: Sequence[Backlog], height: int) -> Section:
+    fullest = heapq.nsmallest(height, backlogs, key=lambda q: (-q.depth / (q.limit + 1), -q.drops))
+    rows = [
+        [
+            endpoint(q.address, q.port),
+            printable(process(q.comm, q.pid)),
+            f"{q.depth}/{q.limit}",
+            f"{q.drops:,}",
+        ]
+        for q in fullest
+    ]
+    return Section(["listener", "owner", "queue", "drops"], rows, range(2, 4), len(backlogs))

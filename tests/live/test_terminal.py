@@ -73,6 +73,14 @@ def test_top_fits_a_small_terminal_and_follows_a_resize(net, terminal):
     terminal.showing("TOP CAUSE", "LISTENER")
 
 
+def test_top_counts_all_of_a_scan_and_keeps_the_service(net, terminal):
+    terminal.run("top", "--interval", "200ms", "--sort", "count")
+    loads.exchange(net, SERVER[4], PORT, 11)
+    net.client.call(loads.knock, SERVER[4], range(10_000, 20_000))
+    screen = terminal.showing("11 connects, 11 accepts, 20,000 failed")
+    assert [line.split()[1] for line in screen.splitlines()[3:5]] == [str(PORT)] * 2
+
+
 def test_top_needs_a_terminal(program):
     assert "summary --interval" in cmtrace("top", *program.scope, status=2).stderr
 
