@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from cmtrace.events import Event, Message, State
-from cmtrace.host.output import Output
+from cmtrace.host.output import Output, say
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import event_objects, json_lines
 from cmtrace.model.filters import Filters, Group
 from cmtrace.model.matching import Test
-from cmtrace.model.text import duration, endpoint, printable, process
+from cmtrace.model.text import duration, endpoint, plural, printable, process
 from cmtrace.views import words
-from cmtrace.views.ladders import Ladder, Ladders
+from cmtrace.views.ladders import MAX_EVENTS_AT_END, Ladder, Ladders
 from cmtrace.views.times import local_clock, local_date
 
 _PICKING: tuple[Group, ...] = ("kind", "outcome", "decoded")
@@ -38,8 +38,9 @@ class Timeline(View):
         self, drawing: Drawing, picks: Sequence[Test], live: bool, several_clocks: bool
     ) -> None:
         """A connection is drawn, whole, if one of its events passes all of `picks`."""
-        self._drawing, self._picks, self._live = drawing, picks, live
-        self._ladders = Ladders(several_clocks)
+        self._drawing, self._live = drawing, live
+        self._ladders = Ladders(picks, several_clocks)
+        self._left_out = 0
 
     def add(self, batch: Batch) -> None:
         self._ladders.add(batch.events)
@@ -51,15 +52,27 @@ class Timeline(View):
     def finish(self) -> None:
         self._draw(self._ladders.rest())
         self._drawing.finish()
+        if self._left_out:
+            say(
+                f"the ladders leave out {plural(self._left_out, 'event')}, past the first "
+                f"{MAX_EVENTS_AT_END:,} of an end: `cmtrace trace` shows every event"
+            )
+        if cut_short := self._ladders.cut_short:
+            say(
+                f"too many connections were open at once, so {plural(cut_short, 'ladder')} ended "
+                "early, and any later events began another: filter more"
+            )
 
     def _draw(self, ladders: Iterable[Ladder]) -> None:
         for ladder in ladders:
-            events = [event for end in ladder.ends.values() for event in end]
-            a_listener = all(e.ok and e.role != "client" and not e.raddr for e in events)
-            if (ladder.link or not a_listener) and any(
-                all(test(event) for test in self._picks) for event in events
-            ):
+            if ladder.picked and not _is_a_quiet_listener(ladder):
                 self._drawing.draw(ladder)
+                self._left_out += ladder.left_out
+
+
+def _is_a_quiet_listener(ladder: Ladder) -> bool:
+    events = (event for end in ladder.ends.values() for event in end)
+    return not ladder.link and all(e.ok and e.role != "client" and not e.raddr for e in events)
 
 
 def telling_event(ladder: Ladder) -> Event | None:
@@ -137,7 +150,7 @@ class TextLadders:
                 yield f"{offset:>11} {left:>{_SIDE}} |{arrow}| {right}"
                 offset, arrow = "", " " * _GAP
         if ladder.left_out:
-            yield f"{ladder.left_out:,} more messages are left out"
+            yield f"left out: {plural(ladder.left_out, 'more event')}"
         if outcome := telling_event(ladder):
             said = f"verdict: {outcome.event} {words.result(outcome)}"
             said += f": {outcome.detail}" if outcome.detail else ""
@@ -166,6 +179,7 @@ class JsonLadders:
         row = {name: getattr(outcome, name, None) for name in ("ok", "errno", "cause", "detail")}
         row["clock_error_ns"] = ladder.clock_error_ns() or None
         row["events"] = event_objects([event for _, event in ladder.events()])
+        row["left_out"] = ladder.left_out
         self._output.write(json_lines([row]))
 
     def finish(self) -> None:
