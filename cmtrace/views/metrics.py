@@ -1,11 +1,10 @@
 """`serve`: Prometheus metrics, with label sets that a port scan cannot grow."""
 
-import errno
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -14,11 +13,11 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from cmtrace.errors import CmtraceError
 from cmtrace.events import NS_PER_S, Event, Lost
 from cmtrace.model.batch import Batch, Health, View
 from cmtrace.model.text import endpoint
 from cmtrace.views.histogram import Histogram
+from cmtrace.views.http import Server
 
 #: 10 us to 100 s. Each is an edge of our own buckets, so the counts are exact.
 _EDGES_NS = [digits * 10**power for power in range(3, 10) for digits in (10, 25, 50)] + [10**11]
@@ -56,16 +55,9 @@ class Metrics(View, Collector):
         registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
-        try:
-            server, _ = start_http_server(port, address, registry)
-        except OSError as error:
-            remedy = "stop what has it, or give" if error.errno == errno.EADDRINUSE else "give"
-            raise CmtraceError(
-                f"cannot listen on {endpoint(address, port)} ({error.strerror}): "
-                f"{remedy} another --listen"
-            ) from None
-        self._stop_serving = server.shutdown
-        return endpoint(address, server.server_port)
+        server = Server(make_wsgi_app(registry), address, port)
+        self._stop_serving = server.close
+        return endpoint(address, server.port)
 
     def add(self, batch: Batch) -> None:
         with self._lock:
@@ -84,6 +76,8 @@ class Metrics(View, Collector):
 
     def finish(self) -> None:
         self._stop_serving()
+
+    abandon = finish
 
     def collect(self) -> list[Metric]:
         with self._lock:

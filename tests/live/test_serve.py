@@ -3,14 +3,18 @@
 import http.client
 import json
 import re
+import resource
+import signal
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
 
 from tests.live import loads
-from tests.live.world import PORT, SERVER, eventually
+from tests.live.actors import connect
+from tests.live.world import NO_LINGER, PORT, SERVER, eventually
 from tests.program import cmtrace
 from tests.unit.released import describe, each_release
 
@@ -90,6 +94,40 @@ def test_a_scan_cannot_grow_the_labels_with_the_units_capabilities(net, program)
     assert "syscall" not in tracer.err.read_text()
     again = net.near.inside(lambda: cmtrace("serve", *program.scope, status=1))
     assert "127.0.0.1:9747 (Address already in use)" in again.stderr
+
+
+def scrape_past_idle_clients(count):
+    """Every third resets in mid-request."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count + 100,) * 2)
+    with ExitStack() as idle:
+        for number in range(count):
+            client = idle.enter_context(connect("127.0.0.1", 9747, [NO_LINGER]))
+            if number % 3 == 0:
+                client.sendall(b"GET /metr")
+                client.close()
+        scrape = http.client.HTTPConnection("127.0.0.1", 9747)
+        scrape.request("GET", "/metrics")
+        return scrape.getresponse().read().decode()
+
+
+def test_idle_clients_take_no_threads_and_not_the_last_descriptors(net, program):
+    unlimited = serve(net, program, 9748, net.near)
+    limit = len(list(Path(f"/proc/{unlimited.pid}/fd").iterdir())) + 50
+    tracer = serve(net, program, 9747, net.near, prefix=["prlimit", f"--nofile={limit}"])
+    said = tracer.err.read_text()
+    page = net.client.call(scrape_past_idle_clients, 1000)
+    assert int(re.search(r"^process_open_fds (\d+)", page, re.MULTILINE)[1]) < limit - 20
+    assert len(list(Path(f"/proc/{tracer.pid}/task").iterdir())) <= 4
+    assert tracer.err.read_text() == said
+    net.client.connect("127.0.0.1", 9747).sendall(b"GET /metr")
+    tracer.stop(signal.SIGTERM)
+
+
+def test_any_address_takes_both_versions_and_port_0_takes_a_free_one(net, program):
+    tracer = net.near.inside(lambda: program.start("serve", "--listen", "[::]:0"))
+    port = int(re.search(r"serving http://\[::\]:(\d+)/metrics", tracer.err.read_text())[1])
+    assert "cmtrace_info" in get(net.near, port)
+    net.client.connect("::1", port)
 
 
 @each_release
