@@ -9,9 +9,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
-from rich.console import Console, Group
+from rich.console import Console
 from rich.live import Live
-from rich.text import Text
+from rich.segment import Segment, Segments
+from rich.style import Style
 
 KEYBOARD = 0
 _WIDEST_CELL = 48
@@ -93,8 +94,9 @@ class Screen:
                 lines += [("", "")] * bool(index) + [(heading, "reverse")]
                 lines += [(row, "") for row in rows]
         lines += [("", "")] * (self._size[1] - len(lines) - 1) + [(keys, "dim")]
-        texts = (Text(text, style, no_wrap=True, overflow="crop") for text, style in lines)
-        self._live.update(Group(*texts), refresh=True)
+        # Live crops them to the screen. rich's Text would too, at several times the cost.
+        segments = [Segment(text, Style.parse(style)) for text, style in lines]
+        self._live.update(Segments(segments, new_lines=True), refresh=True)
 
     def close(self) -> None:
         with suppress(OSError, termios.error):

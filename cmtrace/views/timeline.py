@@ -123,6 +123,12 @@ def _arrow(role: str, event: Event) -> str:
     return f"{line}>" if outward == (role == "client") else f"<{line}"
 
 
+def _wrap(text: str, width: int, indent: str = "") -> list[str]:
+    """Most texts fit, and textwrap is slow to find that out."""
+    text = printable(text)
+    return [text] if len(text) <= width else textwrap.wrap(text, width, subsequent_indent=indent)
+
+
 class TextLadders:
     def __init__(self, output: Output, phases: bool) -> None:
         self._output, self._phases = output, phases
@@ -155,7 +161,7 @@ class TextLadders:
             said = f"verdict: {outcome.event} {words.result(outcome)}"
             said += f": {outcome.detail}" if outcome.detail else ""
             said += "; still open" if ladder.open_ends else ""
-            text = textwrap.fill(printable(said), 120, subsequent_indent="  ")
+            text = "\n".join(_wrap(said, 120, "  "))
             yield text if outcome.ok else paint(text, "red")
         if warning := clock_warning(ladder):
             yield paint(printable(f"warning: {warning}"), "yellow")
@@ -165,7 +171,7 @@ class TextLadders:
         texts = [words.result(event) if step else f"{event.event} {words.result(event)}"]
         if self._phases and (phases := words.phases(event)):
             texts.append(phases)
-        return [line for text in texts for line in textwrap.wrap(printable(text), _SIDE)]
+        return [line for text in texts for line in _wrap(text, _SIDE)]
 
 
 class JsonLadders:
