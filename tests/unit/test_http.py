@@ -47,6 +47,12 @@ def get(path="/"):
     return f"GET {path} HTTP/1.1\r\n\r\n".encode()
 
 
+def readable(client, timeout_s):
+    poller = select.poll()
+    poller.register(client, select.POLLIN)
+    return poller.poll(timeout_s * 1000)
+
+
 def answer(client):
     """All that comes before the server hangs up."""
     chunks = []
@@ -62,7 +68,7 @@ def test_the_oldest_clients_make_room_for_a_scrape(stack):
     assert answer(client(get())).endswith(b"page")
     gone = len(idle) + 1 - http.MAX_CLIENTS
     assert [answer(each) for each in idle[:gone]] == [b""] * gone
-    assert select.select(idle[gone:], [], [], 0)[0] == []
+    assert not any(readable(each, 0) for each in idle[gone:])
 
 
 def test_a_client_that_waits_for_its_page_keeps_its_place(stack, monkeypatch):
@@ -84,13 +90,13 @@ def test_a_client_that_waits_for_its_page_keeps_its_place(stack, monkeypatch):
 def test_idle_trickling_and_unreading_clients_time_out(stack, monkeypatch):
     client = start(stack)
     unreading = client(get("/large"))
-    assert select.select([unreading], [], [], PATIENCE_S)[0]
+    assert readable(unreading, PATIENCE_S)
     monkeypatch.setattr(http, "TIMEOUT_S", 0.5)
     idle, trickling = client(), client(b"GET /")
     with pytest.raises(ConnectionError):
         for _ in range(PATIENCE_S * 100):
             trickling.sendall(b"a")
-            select.select([trickling], [], [], 0.01)
+            readable(trickling, 0.01)
     assert answer(idle) == b"" and len(answer(unreading)) < LARGE
 
 
