@@ -38,7 +38,7 @@ class RecordingWarning(UserWarning):
     """
 
 
-def _is_out_of_descriptors(error: BaseException) -> bool:
+def is_out_of_descriptors(error: BaseException) -> bool:
     """The dynamic loader gives no errno, only its words. ENFILE's words begin with EMFILE's."""
     if isinstance(error, OSError) and error.errno:
         return error.errno in (errno.EMFILE, errno.ENFILE)
@@ -47,7 +47,7 @@ def _is_out_of_descriptors(error: BaseException) -> bool:
 
 def descriptor_shortage(error: BaseException | None) -> BaseException | None:
     """The error, or one that led to it, if that was for want of a descriptor."""
-    while error and not _is_out_of_descriptors(error):
+    while error and not is_out_of_descriptors(error):
         error = error.__context__
     return error
 

@@ -40,4 +40,4 @@ groups:
           severity: info
         annotations:
           summary: cmtrace on {{ $labels.instance }} misses events, so its counts are too low.
-          description: Raise --buffer-size or --max-connections, or filter more.
+          description: Its log says what ran short, and the remedy. For lost events, raise --buffer-size or filter more.

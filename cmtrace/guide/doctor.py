@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import cache
 from typing import NamedTuple
 
-from cmtrace.errors import Unavailable
+from cmtrace.errors import Unavailable, descriptor_shortage
 from cmtrace.events import DEFAULT_KINDS
 from cmtrace.host import blind_spots, cgroups, privileges
 from cmtrace.host.output import say
@@ -34,13 +34,14 @@ _tell = cache(say)
 
 
 def _refused(check: str, error: Unavailable) -> Finding:
+    if descriptor_shortage(error):  # that says nothing of this host
+        raise error
     return Finding(check, False, error.reason, error.remedy)
 
 
 def _attempt(check: str, attempt: Callable[[], str]) -> Finding:
     try:
-        with naming_descriptor_shortage():
-            return Finding(check, True, attempt())
+        return Finding(check, True, attempt())
     except Unavailable as error:
         return _refused(check, error)
 

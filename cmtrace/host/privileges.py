@@ -55,15 +55,15 @@ def raise_memory_lock_limit() -> None:
                 resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
 
 
-def why_refused() -> str:
-    """The remedy for an EPERM from bpf(), given that require() has passed."""
+def memory_lock_remedy() -> str | None:
+    """For an EPERM from bpf(), if the limit on locked memory may be what caused it."""
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if _counts_as_locked_memory() and limit != resource.RLIM_INFINITY:
         return (
             f"before Linux 5.11 it counts as locked memory, which is limited to {limit >> 10:,} "
             "KiB: use `ulimit -l unlimited`, or LimitMEMLOCK=infinity in a service"
         )
-    return "seccomp or a security module forbids it, so a container must be privileged"
+    return None
 
 
 def require() -> None:

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 from cmtrace.errors import Unavailable, descriptor_shortage
@@ -63,6 +65,14 @@ class Probes:
         for link in reversed([link for link in self._links if link[0] in hooks]):
             self._links.remove(link)
             os.close(link[1])
+
+    def detach_at_once(self) -> None:
+        """In no order. Each waits for the kernel's readers to leave, and the waits can overlap."""
+        links, self._links = self._links, []
+        with ThreadPoolExecutor(len(links) or 1) as pool:
+            for _, link in links:
+                with suppress(RuntimeError):  # no more threads: those that exist close it
+                    pool.submit(os.close, link)
 
     def hook_module(self, name: str, hooks: Sequence[Hook]) -> None:
         """Attaches those of the hooks that are in a module which has just been loaded. A kprobe

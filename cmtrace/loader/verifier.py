@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from cmtrace.errors import ProbeBug, Unavailable
-from cmtrace.host import sudo
+from cmtrace.host import privileges, sudo
 from cmtrace.host.output import write_all
 from cmtrace.loader.bpf import RETURN_ZERO, load_program
 from cmtrace.loader.hooks import NOT_SUPPORTED, PROGRAM_TYPES
@@ -63,6 +63,8 @@ def _log_file() -> tuple[int, str]:
 def refusal(probes: str, engine: str, error: OSError, log: str) -> Unavailable:
     """Why a load failed. The verifier has had its say if its log is there."""
     judged = "processed " in log or "PROG LOAD LOG" in log
+    if error.errno == errno.EPERM and (remedy := privileges.memory_lock_remedy()):
+        return Unavailable(f"the kernel refuses the {probes} probes", remedy)
     if not judged or error.errno in (errno.EPERM, errno.ENOMEM, errno.EMFILE, errno.ENFILE):
         return Unavailable(
             f"the kernel refuses the {probes} probes ({error.strerror})",

@@ -36,7 +36,6 @@ _MEANINGS = {
         "a new namespace may be taken for an old one: restart the trace",
     ),
 }
-SHORTAGES = tuple(_MEANINGS)
 
 
 def warning(shortage: str, times: int) -> str:

@@ -160,14 +160,15 @@ class Files:
         self._removed_files = self._removed_events = 0
 
     def write(self, lines: bytes) -> None:
-        while lines:
+        at = 0
+        while at < len(lines):
             room = self._max_size - self._file.size if self._max_size else _PIECE
-            end = lines.rfind(b"\n", 0, max(min(room, _PIECE), 0)) + 1
+            end = lines.rfind(b"\n", at, at + max(min(room, _PIECE), 0)) + 1
             if not end and self._file.lines and room < _PIECE:
                 self._rotate()
                 continue
-            end = end or lines.index(b"\n") + 1
-            piece, lines = lines[:end], lines[end:]
+            end = end or lines.index(b"\n", at) + 1
+            piece, at = lines[at:end], end
             self._file.write(piece)
             if self._max_files:
                 self._file.events += _events_in(piece)

@@ -138,6 +138,7 @@ class LiveRun:
                 if time.monotonic() >= self._stop_at:
                     live.stop()
             self._view.finish()
+        live.session.detach_for_good()
 
     def _start(self, make_view: Callable[["Live"], View]) -> None:
         live = self._events.source

@@ -49,11 +49,13 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     def with_options(self, **changes: object) -> "Request":
         return self.but(options=self.options.but(**changes))
 
-    def counted_in_kernel(self, fields: Iterable[str], timing: bool = False) -> "Request":
+    def counted_in_kernel(
+        self, fields: Iterable[str], timing: bool = False, max_ports: int = 0
+    ) -> "Request":
         """Unless --count or one of the fields needs the events one by one."""
         fields = tuple(fields)
         if COUNTABLE.issuperset(fields) and not self.count:
-            return self.with_options(counting=Counting(fields, timing))
+            return self.with_options(counting=Counting(fields, timing, max_ports=max_ports))
         return self
 
     def with_phases(self) -> "Request":

@@ -37,6 +37,7 @@ _INITIAL_PID_NAMESPACE = 0xEFFFFFFC
 _POSSIBLE_CPUS = Path("/sys/devices/system/cpu/possible")
 #: Each CPU keeps this many of an LRU map's free entries for itself.
 _LRU_SPARE_PER_CPU = 128
+_FORBIDDEN = "seccomp or a security module forbids it, so a container must be privileged"
 #: What a trace reads of struct session even if it loads no program.
 _POLLED_STATE = ("enabled", "lost", "lost_evidence", "rescued", "gaps")
 
@@ -125,7 +126,8 @@ class Session:
     @cached_property
     def _allocates_on_demand(self) -> bool:
         """Before Linux 6.1 had this allocator, a tracing program's maps had to be preallocated."""
-        return privileges.kernel_release() >= (6, 1) or self.kernel_types.has_struct("bpf_mem_alloc")
+        release = privileges.kernel_release()
+        return release >= (6, 1) or self.kernel_types.has_struct("bpf_mem_alloc")
 
     def first_that_works(self, choices: Sequence[str], attempt: Callable[[str], T]) -> T:
         """Tries each choice of --hooks for real. If none works, a bug of ours is the error to
@@ -173,6 +175,11 @@ class Session:
     def unload(self, probes: Probes) -> None:
         self.probes.remove(probes)
         probes.close()
+
+    def detach_for_good(self) -> None:
+        """For a program that is about to exit, and would wait for each probe in turn."""
+        for probes in self.probes:
+            probes.detach_at_once()
 
     def verify(self, plan: Plan) -> None:
         """Has the verifier judge the plan's programs, and attaches none."""
@@ -299,7 +306,7 @@ class Session:
                 raise Unavailable(reason, "use Linux 5.10 or later") from None
             if error.errno != errno.EPERM:
                 raise Unavailable(reason, "run `cmtrace doctor`") from None
-            raise Unavailable(reason, privileges.why_refused()) from None
+            raise Unavailable(reason, privileges.memory_lock_remedy() or _FORBIDDEN) from None
         return self.maps[name]
 
     def _settings(self, types: Btf) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import resource
 import socket
 from collections import Counter
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pytest
 
@@ -139,3 +140,20 @@ def test_a_scan_takes_no_row_from_a_service_that_works(net, program):
     rows = tracer.rows()
     assert [row["count"] for row in rows if row.get("port") == PORT] == [211]
     assert rows[-1]["other"] and sum(row["count"] for row in rows) == 40_211
+
+
+def listen_under_many_names(ports):
+    for port in ports:
+        Path("/proc/self/comm").write_text(f"server{port}")
+        _kept.append(actors.listen(SERVER[4], port))
+
+
+def test_rejects_that_find_no_fold_are_shown_one_by_one(net, program):
+    ports = range(10_000, 11_500)
+    net.far.firewall("input", "meta l4proto tcp reject with tcp reset")
+    tracer = program.json("--events", "reject")
+    tracer.freeze()
+    for half in (ports[::2], ports[1::2]):
+        net.actor(net.far, "server").call(listen_under_many_names, half)
+    assert net.client.call(loads.knock, SERVER[4], ports) == len(ports)
+    assert [row["comm"] for row in tracer.rows()] == [f"server{port}" for port in ports]

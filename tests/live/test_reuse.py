@@ -114,7 +114,7 @@ def test_a_container_s_namespace_is_its_own_while_it_lives(
 
     # The reject has no owner, and comes before any event of the container's own.
     visitor.call(loads.knock, "127.0.0.1", [OLD])
-    eventually(lambda: '"reject"' in path.read_text())
+    eventually(lambda: '"event":"reject"' in path.read_text())
     visitor.kill()
     old.succeeded(stack).knock(NEW)
     recorder.stop()

@@ -134,3 +134,26 @@ def test_any_address_takes_both_versions_and_port_0_takes_a_free_one(net, progra
 def test_the_released_metrics_keep_their_types_labels_and_buckets(net, release):
     now = net.near.inside(describe.metrics)
     assert {name: now.get(name) for name in release["metrics"]} == release["metrics"]
+
+
+def test_a_scan_takes_nothing_from_a_labelled_service(net, program):
+    def connects():
+        pattern = r'^cmtrace_events_total{.*"connect",outcome="(\w+)",port="(\w+)".* (\S+)$'
+        found = re.findall(pattern, get(net.near, 9747), re.MULTILINE)
+        return {(outcome, port): float(count) for outcome, port, count in found}
+
+    tracer = serve(net, program, 9747, net.near, "--hooks", "syscall", "--max-ports", "4")
+    net.client.call(loads.churn, PORT, 1)
+    eventually(connects)
+    tracer.freeze()  # so that all of the scan falls in one turn of the table
+    net.client.call(loads.knock, "127.0.0.1", range(10_000, 30_000))
+    net.client.call(loads.churn, PORT, 1000)
+    net.client.call(loads.knock, "127.0.0.1", [PORT] * 7)
+    tracer.thaw()
+    eventually(lambda: sum(connects().values()) == 21_008)
+    assert connects() == {
+        ("ok", str(PORT)): 1001,
+        ("failed", str(PORT)): 7,
+        ("failed", "10000"): 1,
+        ("failed", "other"): 19_999,
+    }

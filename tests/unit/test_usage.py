@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from cmtrace.cli import main
-from cmtrace.host.containers import identify
+from cmtrace.model.containers import identify
 
 
 def invoke(line):
