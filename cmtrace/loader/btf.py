@@ -8,6 +8,8 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cmtrace.errors import Unavailable
+
 KERNEL_BTF = Path("/sys/kernel/btf/vmlinux")
 
 #: A ctypes type that is made at run time.
@@ -18,11 +20,14 @@ Kind = IntEnum(
     "INT PTR ARRAY STRUCT UNION ENUM FWD TYPEDEF VOLATILE CONST RESTRICT FUNC FUNC_PROTO VAR "
     "DATASEC FLOAT DECL_TAG TYPE_TAG ENUM64",
 )
-_FIXED_WORDS = {Kind.INT: 1, Kind.ARRAY: 3, Kind.VAR: 1, Kind.DECL_TAG: 1}
-_WORDS_PER_MEMBER = {Kind.STRUCT: 3, Kind.UNION: 3, Kind.DATASEC: 3, Kind.ENUM64: 3}
+_FIXED_WORDS: dict[int, int] = {Kind.INT: 1, Kind.ARRAY: 3, Kind.VAR: 1, Kind.DECL_TAG: 1}
+_WORDS_PER_MEMBER: dict[int, int] = {Kind.STRUCT: 3, Kind.UNION: 3, Kind.DATASEC: 3, Kind.ENUM64: 3}
 _WORDS_PER_MEMBER |= {Kind.ENUM: 2, Kind.FUNC_PROTO: 2}
 _UNSIGNED = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
 _SIGNED = {1: ctypes.c_int8, 2: ctypes.c_int16, 4: ctypes.c_int32, 8: ctypes.c_int64}
+#: Of an ELF section: where its name is, where its data is, and the data's length.
+_SECTION = "=I20xQQ"
+_MAX_NAME, _MAX_DEPTH, _MAX_SIZE = 512, 64, 1 << 20
 
 
 class Type(NamedTuple):
@@ -39,48 +44,60 @@ class MapDefinition(NamedTuple):
     value: CType
 
 
-def _areas(data: bytes) -> tuple[int, int, int]:
-    """Where the types start and end, and where the strings start."""
-    header, types, types_length, strings = struct.unpack_from("4xIIII", data)
-    return header + types, header + types + types_length, header + strings
+class BadTypes(Unavailable):
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"the installed probes are damaged ({fault})", "install cmtrace again")
+
+
+def _unpack(layout: str, data: bytes, at: int = 0) -> tuple[int, ...]:
+    if at + struct.calcsize(layout) > len(data):
+        raise BadTypes("an offset lies past their end")
+    return struct.unpack_from(layout, data, at)
 
 
 def _string(data: bytes, start: int) -> str:
-    return data[start : data.index(0, start)].decode()
+    name, ended, _ = data[start : start + _MAX_NAME].partition(b"\0")
+    if not ended:
+        raise BadTypes("a name has no end")
+    return name.decode(errors="replace")
 
 
 def _elf_section(elf: bytes, wanted: str) -> bytes:
-    table, size, count, names_index = struct.unpack_from("=40xQ10xHHH", elf)
-    sections = [struct.unpack_from("=I20xQQ", elf, table + n * size) for n in range(count)]
-    names = sections[names_index][1]
-    return next(
-        elf[at : at + n] for name, at, n in sections if _string(elf, names + name) == wanted
-    )
+    table, size, count, names_index = _unpack("=40xQ10xHHH", elf)
+    _, names, _ = _unpack(_SECTION, elf, table + names_index * size)
+    for number in range(count):
+        name, at, length = _unpack(_SECTION, elf, table + number * size)
+        if _string(elf, names + name) == wanted:
+            if at + length > len(elf):
+                raise BadTypes("they are cut short")
+            return elf[at : at + length]
+    raise BadTypes(f"they have no {wanted} section")
 
 
 class Btf:
-    """The types in one of our objects."""
+    """The types in one of our objects. Whatever is wrong with them raises BadTypes."""
 
     def __init__(self, elf: bytes) -> None:
         self._data = _elf_section(elf, ".BTF")
-        at, end, self._strings = _areas(self._data)
+        header, types, types_length, strings = _unpack("4xIIII", self._data)
+        at, self._strings = header + types, header + strings
         self._types = [Type("void", 0, 0, ())]
         self._ctypes: dict[int, CType] = {}
-        while at < end:
-            name, info, size = struct.unpack_from("III", self._data, at)
+        while at < header + types + types_length:
+            name, info, size = _unpack("III", self._data, at)
             kind, members = info >> 24 & 31, info & 0xFFFF
             count = _FIXED_WORDS.get(kind) or members * _WORDS_PER_MEMBER.get(kind, 0)
-            words = struct.unpack_from(f"{count}I", self._data, at + 12)
+            words = _unpack(f"{count}I", self._data, at + 12)
             self._types.append(Type(self._name(name), kind, size, words))
             at += 12 + 4 * count
         self._ids = {(t.kind, t.name): number for number, t in enumerate(self._types)}
 
     def struct(self, name: str) -> CType:
-        return self._ctype(self._ids[Kind.STRUCT, name])
+        return self._ctype(self._id(Kind.STRUCT, name))
 
     def enum(self, name: str) -> dict[str, int]:
         """The members, without the word that they start with: LISTEN for KIND_LISTEN."""
-        words = self._types[self._ids[Kind.ENUM, name]].words
+        words = self._types[self._id(Kind.ENUM, name)].words
         names = (self._name(offset).partition("_")[2] for offset in words[::2])
         return dict(zip(names, words[1::2], strict=True))
 
@@ -93,10 +110,19 @@ class Btf:
         return {name: number for enum in enums for name, number in self.enum(enum).items()}
 
     def maps(self) -> dict[str, MapDefinition]:
-        variables = [
-            self._types[n] for n in self._types[self._ids[Kind.DATASEC, ".maps"]].words[::3]
-        ]
-        return {v.name: self._map(self._types[v.size_or_target]) for v in variables}
+        section = self._types[self._id(Kind.DATASEC, ".maps")]
+        variables = [self._type(number, Kind.VAR) for number in section.words[::3]]
+        return {v.name: self._map(self._type(v.size_or_target, Kind.STRUCT)) for v in variables}
+
+    def _id(self, kind: Kind, name: str) -> int:
+        if (kind, name) not in self._ids:
+            raise BadTypes(f"they have no {kind.name.lower()} {name!r}")
+        return self._ids[kind, name]
+
+    def _type(self, number: int, kind: Kind | None = None) -> Type:
+        if number >= len(self._types) or kind not in (None, self._types[number].kind):
+            raise BadTypes(f"type {number} is missing, or of the wrong kind")
+        return self._types[number]
 
     def _name(self, offset: int) -> str:
         return _string(self._data, self._strings + offset)
@@ -107,35 +133,48 @@ class Btf:
     def _map(self, definition: Type) -> MapDefinition:
         """Each member points to a type; a number is the length of an array."""
         targets = {
-            name: self._ctype(self._types[pointer].size_or_target)
+            name: self._type(pointer, Kind.PTR).size_or_target
             for name, pointer in self._members(definition).items()
         }
-        numbers = (targets["type"]._length_, targets["max_entries"]._length_)
-        return MapDefinition(*numbers, targets.get("key"), targets.get("value"))
+        map_type, entries = (
+            self._type(targets.get(name, 0), Kind.ARRAY).words[2]
+            for name in ("type", "max_entries")
+        )
+        key, value = (self._ctype(targets[n]) if n in targets else None for n in ("key", "value"))
+        return MapDefinition(map_type, entries, key, value)
 
-    def _ctype(self, number: int) -> CType:
+    def _ctype(self, number: int, depth: int = 0) -> CType:
+        if depth > _MAX_DEPTH:
+            raise BadTypes(f"type {number} contains itself, or is nested too deeply")
         if number not in self._ctypes:
-            self._ctypes[number] = self._convert(self._types[number])
+            made = self._convert(self._type(number), depth + 1)
+            # ctypes can use up all memory over a huge type, or over very many empty ones.
+            if not 0 < ctypes.sizeof(made) <= _MAX_SIZE:
+                raise BadTypes(f"type {number} takes {ctypes.sizeof(made):,} bytes")
+            self._ctypes[number] = made
         return self._ctypes[number]
 
-    def _convert(self, of: Type) -> CType:
+    def _convert(self, of: Type, depth: int) -> CType:
         match of.kind:
-            case Kind.INT:
-                return (_SIGNED if of.words[0] >> 24 & 1 else _UNSIGNED)[of.size_or_target]
-            case Kind.ENUM:
-                return _UNSIGNED[of.size_or_target]
+            case Kind.INT | Kind.ENUM if of.size_or_target in _UNSIGNED:
+                signed = of.kind == Kind.INT and of.words[0] >> 24 & 1
+                return (_SIGNED if signed else _UNSIGNED)[of.size_or_target]
             case Kind.PTR:
                 return ctypes.c_uint64
             case Kind.ARRAY:
-                return self._ctype(of.words[0]) * of.words[2]
+                return self._ctype(of.words[0], depth) * of.words[2]
             case Kind.STRUCT | Kind.UNION:
                 base = ctypes.Union if of.kind == Kind.UNION else ctypes.Structure
-                fields = [(name, self._ctype(n)) for name, n in self._members(of).items()]
+                fields = [(name, self._ctype(n, depth)) for name, n in self._members(of).items()]
+                if any(name.startswith("_") and name.endswith("_") for name, _ in fields):
+                    raise BadTypes(f"struct {of.name!r} has a member with a name of Python's own")
                 made = type(of.name, (base,), {"_fields_": fields})
                 if ctypes.sizeof(made) != of.size_or_target:
-                    raise TypeError(f"struct {of.name} has bit-fields or is packed")
+                    raise BadTypes(f"struct {of.name!r} has bit-fields or is packed")
                 return made
-        return self._ctype(of.size_or_target)
+            case Kind.TYPEDEF | Kind.VOLATILE | Kind.CONST | Kind.RESTRICT | Kind.TYPE_TAG:
+                return self._ctype(of.size_or_target, depth)
+        raise BadTypes(f"{of.name!r} is not a number, an array or a struct")
 
 
 def filled(ctype: CType, values: Mapping[str, Any]) -> Any:
