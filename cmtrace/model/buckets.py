@@ -10,6 +10,7 @@ def _scale(ns: int) -> int:
 
 def bucket_of(ns: int) -> int:
     """The start of the bucket: two digits, and from 30 up a multiple of five."""
+    ns = max(ns, 0)  # only a damaged recording has less
     scale = _scale(ns)
     digits = ns // scale
     return (digits if digits < 30 else digits // 5 * 5) * scale

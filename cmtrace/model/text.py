@@ -6,6 +6,7 @@ import textwrap
 
 from cmtrace.model.memo import Memo
 
+MAX_CELL = 400
 _NOT_PLAIN_ASCII = re.compile(r"[^ -~]")
 _TENTHS_OF_US: Memo[int, str] = Memo(lambda tenths: f"{tenths / 10:.1f} us")
 _HUNDREDTHS_OF_MS: Memo[int, str] = Memo(lambda hundredths: f"{hundredths / 100:.2f} ms")
@@ -18,6 +19,13 @@ def printable(text: str) -> str:
     return _NOT_PLAIN_ASCII.sub(lambda m: m[0] if m[0].isprintable() else ascii(m[0])[1:-1], text)
 
 
+def shortened(text: str) -> str:
+    """For a cell of a table, where one long value would widen every row."""
+    if len(text) <= MAX_CELL:
+        return text
+    return f"{text[: MAX_CELL // 2]}...{text[3 - MAX_CELL // 2 :]}"
+
+
 def decode_name(raw: bytes) -> str:
     """A C string from the kernel. Bytes that are not UTF-8 become \\xNN."""
     return raw.partition(b"\0")[0].decode(errors="backslashreplace")
@@ -25,7 +33,7 @@ def decode_name(raw: bytes) -> str:
 
 def duration(ns: int) -> str:
     if ns < 100_000:
-        return _TENTHS_OF_US[(ns + 50) // 100]
+        return _TENTHS_OF_US[(ns + 50) // 100] if ns >= 0 else f"-{duration(-ns)}"
     if ns < 10_000_000:
         return _HUNDREDTHS_OF_MS[(ns + 5_000) // 10_000]
     if ns < 1_000_000_000:

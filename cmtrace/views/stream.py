@@ -8,7 +8,7 @@ from cmtrace.host.output import Output
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import csv_lines, event_lines
 from cmtrace.model.memo import Memo
-from cmtrace.model.text import endpoint, plural, printable
+from cmtrace.model.text import endpoint, plural, printable, shortened
 from cmtrace.views import words
 from cmtrace.views.times import Times, local_date, today
 
@@ -82,8 +82,8 @@ class TextStream(View):
         return self._times.text(time)
 
     def _owner(self, host: str | None, pid: object, comm: str | None, kind: str) -> str:
-        where = f"{printable(host or '-'):12} " if self._hosts else ""
-        return f"{where}{pid or '-':<7} {printable(comm or '-'):10} {kind:7}"
+        where = f"{shortened(printable(host or '-')):12} " if self._hosts else ""
+        return f"{where}{pid or '-':<7} {shortened(printable(comm or '-')):10} {kind:7}"
 
     def _subject(self, event: Event) -> str:
         owner = self._owner(event.host, event.pid, event.comm, event.event)

@@ -8,7 +8,7 @@ from cmtrace.events import FIELDS, Event, Reject
 from cmtrace.host.output import Output
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import csv_lines, json_lines
-from cmtrace.model.text import printable
+from cmtrace.model.text import printable, shortened
 from cmtrace.views.times import local_clock, local_date
 
 #: The values of the --by fields. None stands for the "other" row.
@@ -48,7 +48,7 @@ def cell(row: Mapping[str, Any], field: str) -> str:
         return OTHER if row.get("other") else "-"
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return printable(str(value)[:12] if field == "container" else str(value))
+    return shortened(printable(str(value)[:12] if field == "container" else str(value)))
 
 
 def draw(headings: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> str:
