@@ -1,197 +1,202 @@
-"""Reads one recording, or saved JSON output, and says what is wrong with it."""
+"""Reads one recording, or saved JSON output. Damage costs only the part that is damaged."""
 
 import codecs
-import os
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Annotated
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 
-import msgspec
-
-from cmtrace.errors import BadValue, CmtraceError
-from cmtrace.events import TYPES, AnyEvent, Event, format_time, parse_second
-from cmtrace.model.text import plural, printable
-from cmtrace.model.values import instant_ns
+from cmtrace.errors import CmtraceError
+from cmtrace.events import Event
+from cmtrace.model.text import printable
+from cmtrace.recording import decoding, foreign
+from cmtrace.recording.decoding import DAMAGE, HEADER_TRACE, MAX_FIELD, LongField, NewerFormat
+from cmtrace.recording.faults import Faults
 from cmtrace.recording.header import FORMAT_VERSION, Header
-from cmtrace.recording.lines import BLOCK, Broken, TooLong, plain_text, whole_lines
+from cmtrace.recording.lines import HOLE, Lines, TooLong
+from cmtrace.recording.members import Gap
+from cmtrace.recording.sources import Gone
 
-_EVENTS: msgspec.json.Decoder[Event] = msgspec.json.Decoder(AnyEvent)
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_TIME_SHAPE = b"0000-00-00T00:00:00.000000000Z\n"
-_TIME_WITH_OFFSET = re.compile(r"[0-9-]{10}[T ][0-9:.]+(Z|[+-][0-9:]+)")
-_OUR_STARTS = (b'{"format":"cmtrace"', b'{"event":"')
-_NAMED_LINES, _NAMED_KINDS = 10, 5
-_DAMAGE = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
-
-
-class _Version(msgspec.Struct):
-    """All that can be assumed of a header from a later release."""
-
-    format: str
-    version: int
-
-
-class _NewerEvent(msgspec.Struct):
-    """All that can be assumed of an event from a later release."""
-
-    event: Annotated[str, msgspec.Meta(pattern=r"^[a-z_]{1,32}\Z")]
-    time: str
-    proto: str | None
-    ok: bool
-
-
-def _unknown_kind(line: bytes) -> str | None:
-    try:
-        kind = msgspec.json.decode(line, type=_NewerEvent).event
-    except _DAMAGE:
-        return None
-    return None if kind in TYPES else kind
-
-
-def _decode(lines: bytes) -> list[Event]:
-    events = _EVENTS.decode_lines(lines)
-    times = [event.time for event in events]
-    if "\n".join([*times, ""]).encode().translate(_DIGITS_TO_ZERO) != _TIME_SHAPE * len(times):
-        for event in events:  # another tool has rewritten them
-            if not _TIME_WITH_OFFSET.fullmatch(event.time):
-                raise ValueError("its time is not RFC 3339, with an offset or Z")
-            event.time = format_time(instant_ns(event.time))
-        return events
-    one_second = times and min(times)[:19] == max(times)[:19]
-    for second in {time[:19] for time in (times[:1] if one_second else times)}:
-        parse_second(second)
-    return events
+#: A file is refused after this many damaged lines in a row, and sooner if it starts with them.
+MAX_DAMAGED_IN_ROW, MAX_DAMAGED_AT_START = 100_000, 1_000
+_OUR_STARTS = (decoding.HEADER_START, decoding.EVENT_START)
+#: Where a line was glued to what is left of another. Within a string, the quotes are escaped.
+_BEFORE_OUR_START = re.compile(b"(?=%s)" % b"|".join(map(re.escape, _OUR_STARTS)))
 
 
 class Reader:
-    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
-        self.name = "standard input" if str(path) == "-" else printable(str(path))
-        self._path, self._warn = path, warn
+    def __init__(self, lines: Lines, warn: Callable[[str], None]) -> None:
+        self._lines, self._source = lines, lines.source
+        self._faults = Faults(self._source.name, warn)
         #: The header above the events last given. Saved JSON output has none.
         self.header: Header | None = None
-        self.bytes_read = 0
-        self._lines = self._events = self._damaged = 0
-        self._recognised = self._cut = False
-        self._unknown_kinds: Counter[str] = Counter()
+        #: Goes up at each header, and wherever one may have been lost.
+        self.part = 0
+        self._line_number = self._damaged_in_row = 0
+        #: Since the header: its sound lines, and its damaged lines and gaps.
+        self._sound = self._unsound_lines = self._gaps = 0
+        self._last_time: str | None = None
+        self._recognised = False
+        self._first_fault = ""
 
-    def __iter__(self) -> Iterator[list[Event]]:
+    def __iter__(self) -> Generator[list[Event], None, None]:
         try:
-            for lines in whole_lines(plain_text(self._blocks())):
-                yield from self._parse(lines)
-        except Broken as error:
-            self._cut_short(f"{error} after line {self._lines}")
-        except TooLong:
-            raise CmtraceError(
-                f"{self.name}: line {self._lines + 1} is over 1 MiB, which no event is: "
-                "give a cmtrace recording, or remove that line"
-            ) from None
-        if not self._recognised:
-            self._cut_short("it is empty")
+            with closing(self._source):
+                for piece in self._lines:
+                    self._source.shared.check()
+                    if isinstance(piece, Gap):
+                        self._skip_gap(piece)
+                    else:
+                        yield from self._parse(piece)
+        except Gone:
+            self._faults.ends_early("it was removed or replaced while it was being read")
+        except (TooLong, LongField, NewerFormat) as error:
+            raise self._refusal(error) from None
+        if not (self._recognised or self._faults.gaps):
+            if self._first_fault:
+                raise self._not_a_recording()
+            self._faults.ends_early("it is empty")
         self._check_count()
-        if self._damaged > _NAMED_LINES:
-            self._warn(f"{self.name}: {self._damaged:,} damaged lines were skipped in all")
-        if unknown := self._unknown_kinds:
-            self._warn(
-                f"{self.name}: it has {plural(unknown.total(), 'event')} of a kind that this "
-                f"release leaves out ({', '.join(unknown)}): a newer cmtrace shows them"
-            )
-
-    def _blocks(self) -> Iterator[bytes]:
-        try:
-            fd = os.dup(0) if str(self._path) == "-" else os.open(self._path, os.O_RDONLY)
-            try:
-                while block := os.read(fd, BLOCK):
-                    self.bytes_read += len(block)
-                    yield block
-            finally:
-                os.close(fd)
-        except OSError as error:
-            raise BadValue(
-                f"cannot read {str(self._path)!r} ({error.strerror}): "
-                "give a recording that you may read, a folder of them, or -",
-                "read",
-            ) from None
+        self._faults.sum_up()
 
     def _parse(self, lines: bytes) -> Iterator[list[Event]]:
         try:
-            events = _decode(lines)
-        except _DAMAGE:
+            events = decoding.events_in(lines)
+        except (*DAMAGE, LongField):
             yield from self._parse_each(lines)
             return
-        self._lines += len(lines) - len(lines.replace(b"\n", b""))  # far quicker than count()
+        self._line_number += len(lines) - len(lines.replace(b"\n", b""))  # quicker than count()
         if events:
-            yield self._counted(events)
+            self._note_sound(len(events))
+            self._last_time = events[-1].time
+            yield events
 
     def _parse_each(self, lines: bytes) -> Iterator[list[Event]]:
         events: list[Event] = []
-        damage: list[tuple[int, Exception]] = []
-        for line in lines.removesuffix(b"\n").split(b"\n"):
-            self._lines += 1
-            line = line.removeprefix(codecs.BOM_UTF8)
-            try:
-                events += _decode(line)
-            except _DAMAGE as error:
-                if kind := _unknown_kind(line):
-                    self._note_unknown(kind)
-                    continue
-                if not (header := self._header_in(line)):
-                    damage.append((self._lines, error))
-                    continue
-                if events:
-                    yield self._counted(events)
-                self._check_count()
-                self.header, self._recognised, self._events, events = header, True, 0, []
-
-        torn = damage and damage[-1][0] == self._lines and not lines.endswith(b"\n")
-        ours = any(start.startswith(lines.lstrip()[: len(start)]) for start in _OUR_STARTS)
-        if damage and not (self._recognised or events or (torn and ours)):
-            raise CmtraceError(
-                f"{self.name} is not a cmtrace recording (line {damage[0][0]} is neither a header "
-                "nor an event): give the output of `cmtrace record` or `cmtrace --format json`"
-            )
-        if torn:
-            self._cut_short(f"it is cut short in line {damage.pop()[0]}")
-        for number, problem in damage:
-            self._damaged += 1
-            if self._damaged <= _NAMED_LINES:
-                reason = printable(str(problem)[:100])
-                self._warn(f"{self.name}: line {number} is damaged, and is skipped ({reason})")
+        for item in self._items(lines):
+            if isinstance(item, list):
+                events += item
+                self._note_sound(len(item))
+                self._last_time = item[-1].time
+                continue
+            if events:  # they go out under the header that they had
+                yield events
+                events = []
+            self._start_part(item)
         if events:
-            yield self._counted(events)
+            yield events
 
-    def _note_unknown(self, kind: str) -> None:
-        has_room = kind in self._unknown_kinds or len(self._unknown_kinds) < _NAMED_KINDS
-        self._unknown_kinds[kind if has_room else "..."] += 1
-        self._recognised = True
-        self._events += 1
+    def _items(self, lines: bytes) -> Iterator[list[Event] | Header | None]:
+        """Events and headers, and None where a header may have been lost."""
+        for line in lines.removesuffix(b"\n").split(b"\n"):
+            self._line_number += 1
+            line = line.removeprefix(codecs.BOM_UTF8)
+            parts = [line]
+            while parts:
+                self._source.shared.check()
+                part = parts.pop()
+                try:
+                    if item := self._decode(part):
+                        yield item
+                except DAMAGE as error:
+                    if part is line and len(glued := _split_glued(line)) > 1:
+                        parts = glued[::-1]
+                    elif not (parts or lines.endswith(b"\n")) and self._is_torn(part):
+                        self._faults.ends_early(f"it is cut short in line {self._line_number}")
+                    elif self._skip_damage(part, str(error)):
+                        yield None
 
-    def _header_in(self, line: bytes) -> Header | None:
+    def _decode(self, line: bytes) -> list[Event] | Header:
         try:
-            found = msgspec.json.decode(line, type=_Version)
-            if found.format == "cmtrace" and found.version > FORMAT_VERSION:
-                raise CmtraceError(
-                    f"{self.name} has format version {found.version}, and this release reads up "
-                    f"to {FORMAT_VERSION}: upgrade cmtrace"
-                )
-            return msgspec.json.decode(line, type=Header)
-        except _DAMAGE:
-            return None
+            return decoding.events_in(line)
+        except DAMAGE:
+            if b"{" not in line:
+                raise
+            if header := decoding.header_in(line):
+                return header
+            if not (kind := decoding.unknown_kind_in(line)):
+                raise
+        self._faults.unknown_kind(kind)
+        self._note_sound(1)
+        return []
 
-    def _counted(self, events: list[Event]) -> list[Event]:
-        self._recognised = True
-        self._events += len(events)
-        return events
+    def _is_torn(self, last: bytes) -> bool:
+        """Whether what the file ends in is the start of a line of a recording."""
+        ours = any(start.startswith(last.lstrip()[: len(start)]) for start in _OUR_STARTS)
+        return (self._recognised or ours) and decoding.is_unfinished(last.rstrip(b"\0"))
+
+    def _skip_damage(self, line: bytes, reason: str) -> bool:
+        """Says whether it may have been, or have covered, a header."""
+        if not self._recognised:
+            self._first_fault = self._first_fault or f"line {self._line_number}: {reason[:100]}"
+            if foreign.advice(self._lines.start) or self._damaged_in_row >= MAX_DAMAGED_AT_START:
+                raise self._not_a_recording()
+        self._unsound_lines += 1
+        self._damaged_in_row += 1
+        if self._damaged_in_row > MAX_DAMAGED_IN_ROW:
+            raise CmtraceError(
+                f"{self._source.name}: over {MAX_DAMAGED_IN_ROW:,} lines in a row are damaged, up "
+                f"to line {self._line_number}: remove them, as with `zgrep -a '^{{' FILE`"
+            )
+        hides_header = HOLE in line or bool(HEADER_TRACE.search(line))
+        self._faults.damaged_line(self._line_number, reason, hides_header and bool(self.header))
+        return hides_header
+
+    def _skip_gap(self, gap: Gap) -> None:
+        self._gaps += 1
+        self._faults.gap(gap, self._last_time, bool(self.header) and gap.may_hide_header)
+        if gap.may_hide_header:
+            self._start_part(None)
+
+    def _start_part(self, header: Header | None) -> None:
+        if header:
+            self._note_sound(0)
+            self._check_count()
+        self.header = header
+        self.part += 1
+        self._sound = self._unsound_lines = self._gaps = 0
+
+    def _note_sound(self, lines: int) -> None:
+        self._sound += lines
+        self._damaged_in_row = 0
+        if not self._recognised:
+            self._recognised = True
+            self._faults.release()
 
     def _check_count(self) -> None:
-        promised = self.header.events if self.header else msgspec.UNSET
-        if promised is None:
-            self._cut_short("it was never closed, so its recorder still runs or was killed")
-        elif promised is not msgspec.UNSET and self._events + self._damaged < promised:
-            self._cut_short(f"it is cut short, as it had {plural(promised, 'event')}")
+        if not self.header:
+            return
+        if (promised := self.header.events) is None:
+            self._faults.ends_early("it was never closed, so its recorder still runs or was killed")
+        elif isinstance(promised, int) and self._sound + self._unsound_lines < promised:
+            self._faults.missing(self._sound, promised, bool(self._unsound_lines or self._gaps))
 
-    def _cut_short(self, how: str) -> None:
-        if not self._cut:
-            self._cut = True
-            self._warn(f"{self.name}: {how}; its whole events are read")
+    def _not_a_recording(self) -> CmtraceError:
+        name = self._source.name
+        if advice := foreign.advice(self._lines.start):
+            return CmtraceError(f"{name} is not a cmtrace recording as it stands; {advice}")
+        return CmtraceError(
+            f"{name} is not a cmtrace recording, as it starts with no header or event "
+            f"({printable(self._first_fault)}): give the output of `cmtrace record` or "
+            "`cmtrace --format json`"
+        )
+
+    def _refusal(self, error: Exception) -> CmtraceError:
+        name = self._source.name
+        if isinstance(error, NewerFormat):
+            return CmtraceError(
+                f"{name} has format version {error}, and this release reads up to "
+                f"{FORMAT_VERSION}: upgrade cmtrace"
+            )
+        if not self._recognised and foreign.advice(self._lines.start):
+            return self._not_a_recording()
+        fault = f"line {self._line_number + 1} is over 1 MiB"
+        if isinstance(error, LongField):
+            fault = f"`{error}` in line {self._line_number} is over {MAX_FIELD:,} characters"
+        return CmtraceError(
+            f"{name}: {fault}, which cmtrace never writes: "
+            "give a cmtrace recording, or remove that line"
+        )
+
+
+def _split_glued(line: bytes) -> list[bytes]:
+    return [part for part in _BEFORE_OUR_START.split(line) if part]

@@ -2,10 +2,8 @@
 
 import os
 import re
-from bisect import bisect_right
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from operator import attrgetter
 from pathlib import Path
 
@@ -14,12 +12,16 @@ from cmtrace.events import Event, format_time, parse_time
 from cmtrace.model import matching
 from cmtrace.model.batch import Batch
 from cmtrace.model.filters import Filters
+from cmtrace.recording.lines import Lines
+from cmtrace.recording.merge import merged
 from cmtrace.recording.reader import Reader
+from cmtrace.recording.sources import File, Sources, Stopped
 
 #: Each run's connection numbers start at another multiple of this.
 RUN_STRIDE = 10**12
 _RECORDING_NAME = re.compile(r"[^.].*\.(jsonl|ndjson|json|gz)")
 _TIME = attrgetter("time")
+_LAST_NS = parse_time("9999-12-31T23:59:59.999999999Z")
 
 
 def find_files(paths: Iterable[Path]) -> list[Path]:
@@ -37,10 +39,8 @@ def find_files(paths: Iterable[Path]) -> list[Path]:
     return list(found.values())
 
 
-def _is_pipe(path: Path) -> bool:
-    with suppress(OSError):
-        return path.exists() and not path.is_file()
-    return False
+def _time_at(ns: int) -> str:
+    return format_time(min(ns, _LAST_NS))
 
 
 class Replay:
@@ -55,13 +55,14 @@ class Replay:
         self.notes: list[str] = []
         self._private_data = private_data
         self._tests = filters.tests()
-        self._readers = [Reader(path, warn) for path in self.paths]
+        self._warn = warn
+        self._sources = Sources()
+        self._files = [Lines(self._sources.source(path)) for path in self.paths]
         self._offsets: dict[tuple[object, int], int] = {}
         self._started: str | None = None
         #: How many separate runs the files come from, as far as their first lines show.
         self.runs = len(self.paths)
         self._starts = [""] * len(self.paths)
-        self._stopping = False
         self._look_ahead()
 
     def progress(self) -> float | None:
@@ -69,24 +70,35 @@ class Replay:
         with suppress(OSError):
             if all(path.is_file() for path in self.paths):
                 total = sum(path.stat().st_size for path in self.paths)
-                return sum(reader.bytes_read for reader in self._readers) / max(total, 1)
+                return sum(file.source.reached for file in self._files) / max(total, 1)
         return None
 
     def stop(self) -> None:
-        self._stopping = True
+        """Safe in a signal handler: it only sets a flag."""
+        self._sources.stopping = True
 
-    close = stop
+    def close(self) -> None:
+        """Frees every descriptor. Another thread that is iterating comes to a quiet end."""
+        self._sources.close()
 
     def batches(
         self, interval_ns: int | None = None, duration_ns: int | None = None
     ) -> Iterator[Batch]:
         """Intervals and the duration count in recorded time, from the start of the first run."""
+        streams = [self._labelled(Reader(file, self._warn)) for file in self._files]
+        with suppress(Stopped), closing(self):
+            yield from self._batches(merged(streams, self._starts), interval_ns, duration_ns)
+
+    def _batches(
+        self, stream: Iterator[list[Event]], interval_ns: int | None, duration_ns: int | None
+    ) -> Iterator[Batch]:
         start_ns, last, interval_end = None, "", None
-        for events in self._merged():
+        for events in stream:
+            self._sources.check()
             if start_ns is None:
                 start_ns = parse_time(min(self._started or events[0].time, events[0].time))
-                last = format_time(start_ns + duration_ns) if duration_ns else ""
-            if self._stopping or (last and min(map(_TIME, events)) > last):
+                last = _time_at(start_ns + duration_ns) if duration_ns else ""
+            if last and min(map(_TIME, events)) > last:
                 return
             events = matching.select(events, self._tests)
             if last:
@@ -94,10 +106,11 @@ class Replay:
             first = 0
             for index, event in enumerate(events if interval_ns else ()):
                 if interval_ns and event.time >= (interval_end or ""):
+                    self._sources.check()
                     if interval_end:
                         yield Batch(events[first:index], interval_end=interval_end)
                     passed = max(event.time_ns - start_ns, 0) // interval_ns + 1
-                    first, interval_end = index, format_time(start_ns + passed * interval_ns)
+                    first, interval_end = index, _time_at(start_ns + passed * interval_ns)
             yield Batch(events[first:])
         if interval_end:
             yield Batch(interval_end=interval_end)
@@ -105,11 +118,13 @@ class Replay:
     def _look_ahead(self) -> None:
         """Refuses a bad file before any output, and learns when each one's turn comes."""
         runs: set[object] = set()
-        for index, path in enumerate(self.paths):
-            reader = Reader(path, lambda warning: None)
-            if str(path) != "-" and not _is_pipe(path):
-                self._starts[index] = min(map(_TIME, next(iter(reader), [])), default="")
-            runs.add((reader.header and reader.header.run) or path)
+        for index, file in enumerate(self._files):
+            reader = Reader(file, lambda warning: None)
+            if isinstance(file.source, File):
+                with closing(iter(reader)) as blocks:
+                    self._starts[index] = min(map(_TIME, next(blocks, [])), default="")
+                file.source.reached = 0
+            runs.add((reader.header and reader.header.run) or file)
             if reader.header and (started := reader.header.started):
                 with suppress(ValueError):
                     started = format_time(parse_time(started))
@@ -119,7 +134,7 @@ class Replay:
     def _labelled(self, reader: Reader) -> Iterator[list[Event]]:
         for events in reader:
             header = reader.header
-            run = (header and header.run) or (reader, id(header))
+            run = (header and header.run) or (reader, reader.part)
             host = header.host if header else None
             low = high = shift = 0
             for event in events:
@@ -135,28 +150,3 @@ class Replay:
                     if shift:
                         event.conn = conn + shift
             yield events
-
-    def _merged(self) -> Iterator[list[Event]]:
-        if len(self._readers) == 1:
-            yield from self._labelled(self._readers[0])
-            return
-        # A file is opened when its time comes, so a long series needs few descriptors.
-        order = sorted(range(len(self._readers)), key=self._starts.__getitem__)
-        waiting = deque((self._starts[index], self._readers[index]) for index in order)
-        held: dict[Iterator[list[Event]], list[Event]] = {}
-        while waiting or held:
-            for source in [source for source, events in held.items() if not events]:
-                held[source] = sorted(next(source, []), key=_TIME)
-                if not held[source]:
-                    del held[source]
-            horizon = min((events[-1].time for events in held.values()), default="~")
-            if waiting and waiting[0][0] <= horizon:
-                held[self._labelled(waiting.popleft()[1])] = []
-                continue
-            due: list[Event] = []
-            for events in held.values():
-                end = bisect_right(events, horizon, key=_TIME)
-                due += events[:end]
-                del events[:end]
-            if due:
-                yield sorted(due, key=_TIME)

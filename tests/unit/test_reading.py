@@ -1,6 +1,8 @@
+import bz2
 import codecs
 import gzip
 import json
+import lzma
 import os
 import re
 import select
@@ -17,6 +19,7 @@ from tests.program import cmtrace as run
 from tests.unit.samples import event, recording
 
 EVENTS = [event(at=second, conn=second + 1) for second in range(3)]
+OBJECTS = [json.loads(line) for line in event_lines(EVENTS).splitlines()]
 
 
 def read(*paths, **filters):
@@ -44,14 +47,16 @@ def test_a_cut_at_any_byte_gives_the_whole_events_and_a_warning(whole, tmp_path)
         assert (times(events), len(said)) == (times(EVENTS[: max(whole_lines - 1, 0)]), 1), size
 
 
-def test_so_does_a_cut_in_gzip(tmp_path):
-    data, counts = recording(tmp_path / "whole.jsonl.gz", EVENTS).read_bytes(), []
+def test_so_does_a_cut_in_gzip(whole, tmp_path):
+    lines = whole.read_bytes().splitlines(keepends=True)
+    data, counts = b"".join(gzip.compress(line, mtime=0) for line in lines), []
     for size in range(len(data)):
         (tmp_path / "cut").write_bytes(data[:size])
         events, said = read(tmp_path / "cut")
         assert times(events) == times(EVENTS[: len(events)]) and len(said) == 1, size
+        assert "damaged" not in said[0], size
         counts.append(len(events))
-    assert counts == sorted(counts) and set(counts) == {0, 1, 2, 3}
+    assert counts == sorted(counts) and set(counts) == {0, 1, 2}
 
 
 @pytest.mark.parametrize(
@@ -63,6 +68,9 @@ def test_so_does_a_cut_in_gzip(tmp_path):
         lambda data: b"\n" + data.replace(b"\n", b"\n \n\n"),
         lambda data: data.replace(b"}\n", b',"new":{"field":[1]}}\n'),
         lambda data: data.rstrip(),
+        lambda data: data.replace(b"\n", b""),
+        lambda data: re.sub(rb'(?<=":)(\d+)', rb"\1.0", data),
+        lambda data: re.sub(rb'(?<=":)(\d+|true)', rb'"\1"', data),
         lambda data: data.replace(b"T14", b" 15").replace(b".000000000Z", b"+01:00"),
         lambda data: gzip.compress(codecs.BOM_UTF8 + data),
     ],
@@ -76,9 +84,14 @@ def test_harmless_changes_change_nothing(whole, tmp_path, change):
     "damage",
     [
         lambda line: line[:40],
-        lambda line: b"\xff\0" + line,
+        lambda line: line.replace(b"psql", b"\xff\0"),
         lambda line: line.replace(b"2026-03", b"2026-13"),
-        lambda line: line.replace(b'"pid":7', b'"pid":"7"'),
+        lambda line: line.replace(b'"pid":7', b'"pid":"seven"'),
+        lambda line: line.replace(b'"pid":7', b'"pid":7.5'),
+        lambda line: line.replace(b'"retries":null', b'"retries":' + b"9" * 401),
+        lambda line: line.replace(b'"pid":7', b'"pid":"-1%s"' % (b"0" * 20)),
+        lambda line: line.replace(b"}", b',"phases_ns":{"bind":1%s}}' % (b"0" * 20)),
+        lambda line: line.replace(b"}", b',"count":0}'),
         lambda line: line.replace(b"connect", b"con\x7fect"),
         lambda line: b'{"x":' + b"[" * 100_000,
     ],
@@ -105,18 +118,27 @@ def test_an_event_of_a_newer_kind_is_counted_and_is_no_damage(whole, with_header
     ("content", "words"),
     [
         (b'{"format":"cmtrace","version":2,"host":[]}\n', "format version 2"),
-        (b"time,event\n1,connect\n", "not a cmtrace recording"),
+        (b"time,event\n1,connect\n", "it is CSV"),
+        (b"TIME          PID     COMM\n", "it is text output"),
+        (json.dumps(OBJECTS).encode(), "one JSON array"),
+        (json.dumps(OBJECTS * 2000).encode(), "one JSON array"),
+        (b"[\n%s\n]" % event_lines(EVENTS).strip().replace(b"\n", b",\n"), "one JSON array"),
+        ("\n".join(json.dumps(each, indent=2) for each in OBJECTS * 200).encode(), "jq -c . FILE"),
+        (lzma.compress(event_lines(EVENTS)), "xzcat FILE"),
+        (bz2.compress(event_lines(EVENTS)), "bzcat FILE"),
+        (gzip.compress(gzip.compress(event_lines(EVENTS))), "gzip twice"),
+        (event_lines(EVENTS).replace(b'"uid":null,', b""), "missing required field `uid`"),
         (b'{"level":"info"}', "not a cmtrace recording"),
         (b'{"time":"2026-03-01T14:02:11Z","event":"login"}\n', "not a cmtrace recording"),
         (b"\xd4\xc3\xb2\xa1" + bytes(range(256)), "not a cmtrace recording"),
         (event_lines(EVENTS) + b"x" * (1 << 20) + b"x\n", "line 4 is over 1 MiB"),
-        (gzip.compress(bytes(1 << 26)), "line 1 is over 1 MiB"),
     ],
-    ids=["newer", "csv", "json", "log", "pcap", "long", "bomb"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_refusals(tmp_path, content, words):
     (tmp_path / "file").write_bytes(content)
-    assert words in run("summary", "-r", tmp_path / "file", status=1).stderr
+    with pytest.raises(cmtrace.CmtraceError, match=re.escape(words)):
+        read(tmp_path / "file")
 
 
 def test_saved_output_is_read_from_a_pipe(whole):
