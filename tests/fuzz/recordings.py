@@ -1,0 +1,89 @@
+"""Fuzzes the reading of recordings, and each view of what is read. Any error but a refusal is a
+finding, as is a slow input.
+
+    pip install atheris
+    python -m tests.fuzz.recordings -max_total_time=600
+"""
+
+import gzip
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["cmtrace"]):
+    from cmtrace.errors import CmtraceError
+    from cmtrace.events import KINDS
+    from cmtrace.host.output import Output
+    from cmtrace.model.filters import parse_filters
+    from cmtrace.recording.replay import Replay
+    from cmtrace.views.latency import Latency
+    from cmtrace.views.perfetto import Perfetto
+    from cmtrace.views.stream import CsvStream, JsonStream, TextStream
+    from cmtrace.views.summary import Summary
+    from cmtrace.views.tables import GROUPABLE, Layout, Tables
+    from cmtrace.views.timeline import JsonLadders, TextLadders, Timeline
+    from cmtrace.views.times import TIME_FORMATS, Times
+
+from tests.fuzz.running import fuzz
+from tests.unit.released.describe import RECORDINGS
+
+OUTPUT = Output(Path(os.devnull))
+FOLDER = tempfile.TemporaryDirectory()
+VIEWS = [
+    *(lambda style=style: TextStream(OUTPUT, Times(style), True, True) for style in TIME_FORMATS),
+    lambda: JsonStream(OUTPUT, True),
+    lambda: CsvStream(OUTPUT),
+    lambda: Tables(OUTPUT, Layout(("comm", "port", "ok", "container")), Summary, True),
+    lambda: Tables(OUTPUT, Layout(GROUPABLE, "csv", limit=2), Summary),
+    lambda: Tables(OUTPUT, Layout(("comm",), sort="p99", limit=1), Latency),
+    lambda: Tables(OUTPUT, Layout(("port",), "json"), Latency, True),
+    lambda: Timeline(TextLadders(OUTPUT, True), [], live=False, several_clocks=False),
+    lambda: Timeline(JsonLadders(OUTPUT), [], live=False, several_clocks=True),
+    lambda: Timeline(Perfetto(OUTPUT), [], live=False, several_clocks=False),
+]
+FILTERS = [{}, {}, {"pid": 187}, {"addr": "192.0.2.0/24", "problems": True}]
+WORDS = [b"\x1f\x8b\x08\0", b'{"event":"', b'{"format":"cmtrace","version":1', b"\0" * 32, b"null"]
+WORDS += [b"9" * 19, b"-" + b"9" * 19, b"9999-12-31T23:59:59", b"0001-01-01T00:00:00", b"+23:59"]
+WORDS += [b'"count":2,', b'"host":"b",', b"\\u0000", b"\\u001b", b"%s", b"\xff\xfe", b'"lost"']
+
+
+def files(data, shape):
+    """A changed byte spoils a checksum, so some inputs are packed here to get past it."""
+    halves = data[: len(data) // 2], data[len(data) // 2 :]
+    packed = [gzip.compress(half, 1, mtime=0) for half in halves]
+    contents = [[data], [b"".join(packed)], [packed[0][:-9] + packed[1]], [data, packed[1]]][shape]
+    for number, content in enumerate(contents):
+        (path := Path(FOLDER.name, str(number))).write_bytes(content)
+        yield path
+
+
+def read(data):
+    """The first byte chooses the shape of the files, the filters and the limits."""
+    choice, data = data[0] if data else 0, data[1:]
+    filters = parse_filters(FILTERS[choice >> 2 & 3], KINDS)
+    interval_ns, duration_ns = (10**9 if choice & bit else None for bit in (16, 32))
+    with suppress(CmtraceError):
+        replay = Replay([*files(data, choice & 3)], filters, str.encode, True)
+        batches = list(replay.batches(interval_ns, duration_ns))
+        for make in VIEWS if any(batch.events for batch in batches) else ():
+            view = make()
+            for batch in batches:
+                view.add(batch)
+            view.finish()
+
+
+def seeds():
+    for path in sorted(RECORDINGS.iterdir()):
+        header, *lines = gzip.decompress(path.read_bytes()).splitlines(keepends=True)
+        for number, at in enumerate(range(0, len(lines), 11)):
+            some = lines[at : at + 4]
+            yield bytes([number * 7 % 64]) + b"".join([header, *some])
+            members = [gzip.compress(header, 0), *map(gzip.compress, some)]
+            yield b"\x10" + b"".join(members)
+
+
+if __name__ == "__main__":
+    fuzz(read, seeds(), WORDS)
