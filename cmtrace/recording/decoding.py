@@ -11,7 +11,7 @@ from cmtrace.events import TYPES, AnyEvent, Event, format_time, parse_second
 from cmtrace.model.values import instant_ns
 from cmtrace.recording.header import FORMAT_VERSION, Header
 
-MAX_FIELD, MAX_DIGITS = 1 << 15, 20
+MAX_FIELD, MAX_DIGITS = 1 << 15, 100
 #: What decoding a damaged line raises.
 DAMAGE = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
 HEADER_START, EVENT_START = b'{"format":"cmtrace"', b'{"event":"'
@@ -21,7 +21,6 @@ HEADER_TRACE = re.compile(rb'"(format|version|kernel|hooks|filters|started|run|e
 # Not strict, as other tools write 1 as 1.0 or "1".
 _EVENTS: msgspec.json.Decoder[Event] = msgspec.json.Decoder(AnyEvent, strict=False)
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_LONG_NUMBER = b"0" * (MAX_DIGITS + 1)
 _TIME_SHAPE = b"0000-00-00T00:00:00.000000000Z\n"
 _TIME_WITH_OFFSET = re.compile(r"[0-9-]{10}[T ][0-9:.]+(Z|[+-][0-9:]+)")
 _COUNT = attrgetter("count")
@@ -55,7 +54,7 @@ def events_in(lines: bytes) -> list[Event]:
     """Raises one of DAMAGE, or LongField, unless every line is a sound event."""
     events = _EVENTS.decode_lines(lines)
     if events:
-        if _may_have_long_line(lines) or _LONG_NUMBER in lines.translate(_DIGITS_TO_ZERO):
+        if _may_have_long_line(lines) or _may_have_long_number(lines):
             for event in events:
                 _check_sizes(event, event.__struct_fields__)
         if min(map(_COUNT, events)) < 1:
@@ -98,6 +97,13 @@ def _may_have_long_line(lines: bytes) -> bool:
     """A line as long as the limit covers one of these spans whole."""
     span = MAX_FIELD // 2
     return any(lines.find(b"\n", at - span, at) < 0 for at in range(span, len(lines) + 1, span))
+
+
+def _may_have_long_number(lines: bytes) -> bool:
+    """Every tenth byte nearly always settles it, where every byte slows reading by a tenth."""
+    return all(
+        b"0" * (MAX_DIGITS // step) in lines[::step].translate(_DIGITS_TO_ZERO) for step in (10, 1)
+    )
 
 
 def _check_sizes(record: msgspec.Struct, names: Iterable[str]) -> None:

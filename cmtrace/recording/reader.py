@@ -59,6 +59,9 @@ class Reader:
         self._faults.sum_up()
 
     def _parse(self, lines: bytes) -> Iterator[list[Event]]:
+        if lines.startswith(decoding.HEADER_START) and (end := lines.find(b"\n") + 1):
+            yield from self._parse_each(lines[:end])  # so that the rest can go the quick way
+            lines = lines[end:]
         try:
             events = decoding.events_in(lines)
         except (*DAMAGE, LongField):

@@ -46,7 +46,7 @@ VIEWS = [
 ]
 FILTERS = [{}, {}, {"pid": 187}, {"addr": "192.0.2.0/24", "problems": True}]
 WORDS = [b"\x1f\x8b\x08\0", b'{"event":"', b'{"format":"cmtrace","version":1', b"\0" * 32, b"null"]
-WORDS += [b"9" * 19, b"-" + b"9" * 19, b"9999-12-31T23:59:59", b"0001-01-01T00:00:00", b"+23:59"]
+WORDS += [b"9" * 19, b"-" + b"9" * 60, b"9999-12-31T23:59:59", b"0001-01-01T00:00:00", b"+23:59"]
 WORDS += [b'"count":2,', b'"host":"b",', b"\\u0000", b"\\u001b", b"%s", b"\xff\xfe", b'"lost"']
 
 

@@ -62,8 +62,8 @@ def test_an_endless_hole_is_refused():
 
 
 def test_values_at_the_limits_are_read_and_every_view_shows_them(tmp_path):
-    events = [event(comm="x" * 32_768, detail="1" * 30), event(comm="null")]
-    for number in (10**20 - 1, 1 - 10**20):
+    events = [event(comm="x" * 32_768, detail="1" * 200), event(comm="null")]
+    for number in (10**100 - 1, 1 - 10**100):
         phases = {"setup_ns": number, "phases_ns": {"wakeup": number}}
         events += [event(handshake_ns=number, count=abs(number), lport=number, **phases)]
         events += [event("close", bytes_sent=number, bytes_received=0, duration_ns=number)]
@@ -72,7 +72,7 @@ def test_values_at_the_limits_are_read_and_every_view_shows_them(tmp_path):
         (each.comm, each.lport) for each in events
     ]
     for view in (["trace", "--phases"], ["summary"], ["latency", "--by", "comm"]):
-        assert max(map(len, run(*view, "-r", path).stdout.splitlines())) < 2 * MAX_CELL
+        assert max(map(len, run(*view, "-r", path).stdout.splitlines())) < 3 * MAX_CELL
     assert {row["buckets"][0]["from_ns"] for row in rows("latency", "-r", path)} == {0}
     assert json.loads(run("timeline", "-r", path, "--format", "perfetto").stdout)["traceEvents"]
 
