@@ -33,11 +33,10 @@ class Lines:
 
     def __iter__(self) -> Pieces:
         """Only the last block may lack its newline. No line is joined across a gap."""
-        self.start = rest = b""
-        hole = 0
+        self.start, rest, hole = b"", bytearray(), 0
         for block in _utf8(iter(self._members) if self._is_gzip() else self._plain()):
             if isinstance(block, Gap):
-                rest = b""
+                rest.clear()
                 yield block
                 continue
             self.start += block[: foreign.START - len(self.start)]
@@ -50,11 +49,11 @@ class Lines:
                     raise TooLong
                 rest, block, end = line, block[head:], max(end - head, 0)
             if end:
-                yield rest + memoryview(block)[:end]
-                rest, hole = b"", 0
+                yield b"".join((rest, memoryview(block)[:end]))
+                rest, hole = bytearray(), 0
             rest += block[end:]
         if rest:
-            yield rest
+            yield bytes(rest)
 
     def _plain(self) -> Pieces:
         at = 0
@@ -78,7 +77,7 @@ class Lines:
         return self.source.path.suffix == ".gz" and b"\0\0" in seen
 
 
-def _without_hole(line: bytes) -> bytes:
+def _without_hole(line: bytearray) -> bytearray:
     first = line.find(HOLE)
     return line if first < 0 else line[:first] + HOLE + line[line.rindex(0) + 1 :]
 

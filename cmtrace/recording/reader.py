@@ -20,7 +20,7 @@ from cmtrace.recording.sources import Gone
 MAX_DAMAGED_IN_ROW, MAX_DAMAGED_AT_START = 100_000, 1_000
 _OUR_STARTS = (decoding.HEADER_START, decoding.EVENT_START)
 #: Where a line was glued to what is left of another. Within a string, the quotes are escaped.
-_BEFORE_OUR_START = re.compile(b"(?=%s)" % b"|".join(map(re.escape, _OUR_STARTS)))
+_BEFORE_OUR_START = re.compile(rb'(?=\{"format": ?"cmtrace"|\{"event": ?")')
 
 
 class Reader:

@@ -69,6 +69,7 @@ def test_so_does_a_cut_in_gzip(whole, tmp_path):
         lambda data: data.replace(b"}\n", b',"new":{"field":[1]}}\n'),
         lambda data: data.rstrip(),
         lambda data: data.replace(b"\n", b""),
+        lambda data: data.replace(b"\n", b"\r").replace(b'":', b'": '),
         lambda data: re.sub(rb'(?<=":)(\d+)', rb"\1.0", data),
         lambda data: re.sub(rb'(?<=":)(\d+|true)', rb'"\1"', data),
         lambda data: data.replace(b"T14", b" 15").replace(b".000000000Z", b"+01:00"),
