@@ -7,6 +7,8 @@ finding, as is a slow input.
 
 import gzip
 import os
+import random
+import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -46,8 +48,11 @@ VIEWS = [
 ]
 FILTERS = [{}, {}, {"pid": 187}, {"addr": "192.0.2.0/24", "problems": True}]
 WORDS = [b"\x1f\x8b\x08\0", b'{"event":"', b'{"format":"cmtrace","version":1', b"\0" * 32, b"null"]
-WORDS += [b"9" * 19, b"-" + b"9" * 60, b"9999-12-31T23:59:59", b"0001-01-01T00:00:00", b"+23:59"]
-WORDS += [b'"count":2,', b'"host":"b",', b"\\u0000", b"\\u001b", b"%s", b"\xff\xfe", b'"lost"']
+WORDS += [b'"count":2,', b'"host":"b",', b"\xff\xfe", b'"lost"', b"+23:59"]
+VALUE = re.compile(rb'(?<=":)(-?\d+|null|"[^"]*")')
+NUMBERS = [b"null", b"0", b"1", b"-1", b"-5000", b"9" * 19, b"9" * 100, b"-" + b"9" * 100]
+TEXTS = [b"null", b'""', b'"%s%"', b'"\\u0000\\u001b\\n"', b'"::"', b'"client"', b'"server"']
+TEXTS += [b'"9999-12-31T23:59:59.999999999Z"', b'"0001-01-01T00:00:00.000000000Z"']
 
 
 def files(data, shape):
@@ -61,18 +66,30 @@ def files(data, shape):
 
 
 def read(data):
-    """The first byte chooses the shape of the files, the filters and the limits."""
-    choice, data = data[0] if data else 0, data[1:]
+    """The first byte chooses the files' shape, the filters and the limits; the second, the view."""
+    (choice, view_number), data = data[:2].ljust(2), data[2:]
     filters = parse_filters(FILTERS[choice >> 2 & 3], KINDS)
     interval_ns, duration_ns = (10**9 if choice & bit else None for bit in (16, 32))
     with suppress(CmtraceError):
         replay = Replay([*files(data, choice & 3)], filters, str.encode, True)
-        batches = list(replay.batches(interval_ns, duration_ns))
-        for make in VIEWS if any(batch.events for batch in batches) else ():
-            view = make()
-            for batch in batches:
-                view.add(batch)
-            view.finish()
+        view = VIEWS[view_number % len(VIEWS)]()
+        for batch in replay.batches(interval_ns, duration_ns):
+            view.add(batch)
+        view.finish()
+
+
+def mutate(data, max_size, seed):
+    """Changed bytes seldom leave an event for the views, so half the changes are whole values."""
+    chance = random.Random(seed)
+    if chance.random() < 0.5:
+        return atheris.Mutate(data, max_size)
+    text = data[2:]
+    for _ in range(chance.randrange(1, 6)):
+        if values := list(VALUE.finditer(text)):
+            old = chance.choice(values)
+            new = chance.choice(TEXTS if old[0].startswith(b'"') else NUMBERS)
+            text = text[: old.start()] + new + text[old.end() :]
+    return (chance.randbytes(2) + text)[:max_size]
 
 
 def seeds():
@@ -80,10 +97,10 @@ def seeds():
         header, *lines = gzip.decompress(path.read_bytes()).splitlines(keepends=True)
         for number, at in enumerate(range(0, len(lines), 11)):
             some = lines[at : at + 4]
-            yield bytes([number * 7 % 64]) + b"".join([header, *some])
+            yield bytes([number * 7 % 64, number]) + b"".join([header, *some])
             members = [gzip.compress(header, 0), *map(gzip.compress, some)]
-            yield b"\x10" + b"".join(members)
+            yield bytes([16, number]) + b"".join(members)
 
 
 if __name__ == "__main__":
-    fuzz(read, seeds(), WORDS)
+    fuzz(read, seeds(), WORDS, mutate)

@@ -7,7 +7,7 @@ from pathlib import Path
 import atheris
 
 
-def fuzz(target, seeds, words=()):
+def fuzz(target, seeds, words=(), mutate=None):
     """The corpus and any finding stay in a new folder, whose name is printed."""
     folder = Path(tempfile.mkdtemp(prefix="cmtrace-fuzz-"))
     print(f"working in {folder}", file=sys.stderr)
@@ -20,5 +20,6 @@ def fuzz(target, seeds, words=()):
         (folder / "words").write_text("".join(f'"{word}"\n' for word in spelt))
         options.append(f"-dict={folder}/words")
     repeats = any(not argument.startswith("-") for argument in sys.argv[1:])
-    atheris.Setup([sys.argv[0], *options, *sys.argv[1:], *[str(corpus)] * (not repeats)], target)
+    argv = [sys.argv[0], *options, *sys.argv[1:], *[str(corpus)] * (not repeats)]
+    atheris.Setup(argv, target, **{"custom_mutator": mutate} if mutate else {})
     atheris.Fuzz()
