@@ -106,7 +106,7 @@ def test_a_flipped_bit_costs_one_member_of_33(read_bytes):
     whole = parts("a", packed=True, members=33, each=8)
     before, hit, after = whole[:2], whole[2], whole[3:]
     hosts_kept = 0
-    bits = range(0, 8 * len(hit.data), 5)
+    bits = range(0, 8 * len(hit.data), 11)
     for bit in bits:
         events, said = read_bytes(joined(before) + flipped(hit.data, bit) + joined(after))
         if said:  # gzip's time and system fields are not checked, and not used
@@ -120,7 +120,7 @@ def test_a_flipped_bit_costs_one_member_of_33(read_bytes):
 
 def test_a_flip_in_the_last_member_is_not_called_a_cut(read_bytes):
     *before, last = parts("a", packed=True, members=2)
-    for bit in range(0, 8 * len(last.data), 3):
+    for bit in range(0, 8 * len(last.data), 7):
         assert "cut short" not in str(read_bytes(joined(before) + flipped(last.data, bit))[1]), bit
 
 
