@@ -28,8 +28,8 @@ PathName = str | os.PathLike[str]
 
 
 class Source(Protocol):
-    notes: list[str]
-
+    @property
+    def notes(self) -> list[str]: ...
     def batches(self, interval_ns: int | None, duration_ns: int | None) -> Iterator[Batch]: ...
     def stop(self) -> None: ...
     def close(self) -> None: ...
@@ -71,7 +71,7 @@ class Events(Generic[S]):
 
     @property
     def notes(self) -> list[str]:
-        """What a live trace cannot see on this host: the sentences of the command's banner."""
+        """What a live trace cannot see on this host, or a filter cannot tell from a recording."""
         return list(self.source.notes)
 
     def stop(self) -> None:

@@ -215,7 +215,7 @@ INLINE void on_connect_return(struct record *record, enum depth depth, int resul
 		tuple->laddr = unknown_address();
 	if (!owner_wanted(&record->id.owner, tuple->netns) || !tuple_wanted(tuple))
 		return;
-	delete_conn((u64)sk); /* its last attempt's */
+	delete_conn(sk); /* its last attempt's */
 
 	struct conn *conn = new_conn(sk, ROLE_CLIENT, false, record->time_ns);
 
@@ -245,7 +245,7 @@ INLINE void on_accepted(struct record *record, struct sock *sk)
 
 	running_owner(&conn->owner);
 	if (listener_hidden && owner_hides(&conn->owner, conn->tuple.netns)) {
-		delete_conn((u64)sk);
+		delete_conn(sk);
 		return;
 	}
 	if (!conn->opened) { /* Fast Open hands it over before the handshake ends */

@@ -72,7 +72,7 @@ INLINE struct conn *new_conn(struct sock *sk, enum role role, bool listener, u64
 	return conn;
 }
 
-SUBPROGRAM int delete_conn(u64 sk)
+SUBPROGRAM int delete_conn_at(u64 sk)
 {
 	struct census *census = map_single(conn_census);
 	struct conn *conn = find_conn((struct sock *)sk);
@@ -88,6 +88,12 @@ SUBPROGRAM int delete_conn(u64 sk)
 	return 0;
 }
 
+/* To fentry the socket is a pointer, which a subprogram cannot take. Read back, it is a number. */
+INLINE void delete_conn(struct sock *sk)
+{
+	delete_conn_at((u64)READ(sk));
+}
+
 INLINE void find_preexisting_owner(struct conn *conn)
 {
 	u32 inode = conn->inode;
@@ -100,7 +106,7 @@ INLINE void find_preexisting_owner(struct conn *conn)
 }
 
 /* Whether a connection that has no entry should get one, as far as its past and owner go. */
-INLINE bool adoptable(struct sock *sk, u32 inode, u32 netns, bool owner_is_to_come)
+OUT_OF_LINE bool adoptable(struct sock *sk, u32 inode, u32 netns, bool owner_is_to_come)
 {
 	struct owner *owner = map_find(inode_owners, &inode);
 
@@ -278,7 +284,7 @@ INLINE bool count_gap(const struct conn *conn, int state)
 INLINE void forget_conn(struct conn *conn, struct sock *sk)
 {
 	count_gap(conn, TCP_CLOSE);
-	delete_conn((u64)sk);
+	delete_conn(sk);
 }
 
 /* A socket whose end and whose successor's birth were both skipped leaves an entry that is closed,
@@ -290,7 +296,7 @@ INLINE struct conn *find_own_conn(struct sock *sk, int state)
 	if (!conn || conn->state != TCP_CLOSE || state == TCP_CLOSE)
 		return conn;
 	COUNT(gaps);
-	delete_conn((u64)sk);
+	delete_conn(sk);
 	return NULL;
 }
 

@@ -258,7 +258,7 @@ INLINE void advance(struct record *record, struct conn *conn, struct sock *sk, i
 	if (opening && new != TCP_CLOSE && !conn->holding &&
 	    (!tuple_wanted(&conn->tuple) ||
 	     (!SETTINGS.tcp.call_hooks && conn->began_ns && owner_hides(&conn->owner, conn->tuple.netns))))
-		delete_conn((u64)sk);
+		delete_conn(sk);
 }
 
 /* After a gap, the time in the old state is unknown, and the handshake may be long over. */

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from cmtrace.errors import BadValue
 from cmtrace.events import Event, format_time, parse_time
-from cmtrace.model import matching
 from cmtrace.model.batch import Batch
 from cmtrace.model.filters import Filters
+from cmtrace.recording.caveats import RecordedFilters
 from cmtrace.recording.lines import Lines
 from cmtrace.recording.merge import merged
 from cmtrace.recording.reader import Reader
@@ -52,9 +52,8 @@ class Replay:
         private_data: bool,
     ) -> None:
         self.paths = find_files(paths)
-        self.notes: list[str] = []
         self._private_data = private_data
-        self._tests = filters.tests()
+        self._filters = RecordedFilters(filters)
         self._warn = warn
         self._sources = Sources()
         self._files = [Lines(self._sources.source(path)) for path in self.paths]
@@ -64,6 +63,11 @@ class Replay:
         self.runs = len(self.paths)
         self._starts = [""] * len(self.paths)
         self._look_ahead()
+
+    @property
+    def notes(self) -> list[str]:
+        """Where the filters could not give what they would have live, in what has been read."""
+        return list(self._filters.caveats())
 
     def progress(self) -> float | None:
         """The fraction that has been read, unless a pipe is among the files."""
@@ -100,7 +104,7 @@ class Replay:
                 last = _time_at(start_ns + duration_ns) if duration_ns else ""
             if last and min(map(_TIME, events)) > last:
                 return
-            events = matching.select(events, self._tests)
+            events = self._filters.select(events)
             if last:
                 events = [event for event in events if event.time <= last]
             first = 0

@@ -98,6 +98,8 @@ def _replay(request: Request, make_view: Callable[["Replay"], View]) -> int:
                 view.add(batch)
         progress.close()
         view.finish()
+    for note in events.notes:
+        say(note)
     progress.say_losses()
     return 0
 

@@ -41,10 +41,11 @@ class Perfetto:
         if self._origin_ns is None:
             day_ns = 86_400 * 10**9
             self._origin_ns = (ladder.events()[0][1].time_ns // day_ns - 1) * day_ns
+        left_out = f", {ladder.left_out:,} events left out" if ladder.left_out else ""
         entries = [
             entry
             for role, events in ladder.ends.items()
-            for entry in self._track(f"{role} {title(ladder)}", events, self._origin_ns)
+            for entry in self._track(f"{role} {title(ladder)}{left_out}", events, self._origin_ns)
         ]
         self._output.write(self._separator + json_lines(entries)[:-1].replace(b"\n", b",\n"))
         self._separator = b",\n"

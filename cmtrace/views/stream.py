@@ -3,7 +3,7 @@
 import textwrap
 from typing import Any
 
-from cmtrace.events import FIELDS, Event, Lost
+from cmtrace.events import FIELDS, FILTERS_FIELDS, Event, Lost
 from cmtrace.host.output import Output
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import csv_lines, event_lines
@@ -15,7 +15,7 @@ from cmtrace.views.times import Times, local_date, today
 WIDTH = 120
 _END = len("255.255.255.255:65535")
 _ARROWS: dict[str | None, str] = {"client": "->", "server": "<-"}
-_CSV_FIELDS = tuple(field for field in FIELDS if field != "ancestors")
+_CSV_FIELDS = tuple(field for field in FIELDS if field not in FILTERS_FIELDS)
 
 
 class JsonStream(View):

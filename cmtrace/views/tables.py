@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
-from cmtrace.events import FIELDS, Event, Reject
+from cmtrace.events import FIELDS, FILTERS_FIELDS, Event, Reject
 from cmtrace.host.output import Output
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import csv_lines, json_lines
@@ -14,9 +14,11 @@ from cmtrace.views.times import local_clock, local_date
 #: The values of the --by fields. None stands for the "other" row.
 Key = tuple[Any, ...] | None
 Row = dict[str, Any]
-GROUPABLE = tuple(name for name in FIELDS if name not in ("count", "phases_ns", "ancestors"))
+GROUPABLE = tuple(name for name in FIELDS if name not in ("count", "phases_ns", *FILTERS_FIELDS))
 MAX_ROWS = 100_000
 OTHER = "(other)"
+#: tabulate takes about a second for 40,000 rows.
+_MANY_ROWS = 2000
 
 
 class Layout(NamedTuple):
@@ -55,9 +57,21 @@ def draw(headings: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -
     """The last `numbers` columns are set to the right."""
     from tabulate import tabulate  # importing it takes longer than loading the probes
 
+    if len(rows) > _MANY_ROWS:
+        return _draw_many(headings, rows, numbers)
     aligned = ["left"] * (len(headings) - numbers) + ["right"] * numbers
     upper = [heading.upper() for heading in headings]
     return tabulate(rows, upper, disable_numparse=bool(rows), colalign=aligned if rows else None)
+
+
+def _draw_many(headings: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> str:
+    """Has tabulate lay out the widest cells, and sets the rows to match."""
+    widest = ["x" * max(map(len, column)) for column in zip(*rows, strict=True)]
+    top, rule, _ = draw(headings, [widest], numbers).splitlines()
+    sides = "<" * (len(headings) - numbers) + ">" * numbers
+    columns = zip(sides, rule.split(), strict=True)
+    line = "  ".join(f"{{:{side}{len(dashes)}}}" for side, dashes in columns)
+    return "\n".join([top, rule, *(line.format(*row).rstrip() for row in rows)])
 
 
 class Aggregate(Protocol):

@@ -37,9 +37,8 @@ def test_children_with_one_pid_and_name_keep_their_own_parents(net, program, tmp
     assert [ports(cmtrace.read(path, pid=each.pid)) for each in (first, second)] == live
 
     assert ports(cmtrace.read(path, pid=pid)) == [OLD]
-    (later,) = cmtrace.read(path, port=NEW, events="connect")
-    assert ports(cmtrace.read(path, pid=pid, since=later.time)) == [NEW]
-    assert f"--since {later.time}" in run("--read", path, "--pid", pid).stderr
+    advised = run("--read", path, "--pid", pid).stderr.partition("add --since ")[2].strip()
+    assert ports(cmtrace.read(path, pid=pid, since=advised)) == [NEW]
 
 
 def test_an_older_process_keeps_the_ancestors_that_it_had_at_the_start(net, program, tmp_path):

@@ -11,7 +11,7 @@ from cmtrace.model.batch import Batch
 from cmtrace.views.latency import Latency
 from cmtrace.views.screen import share_lines
 from cmtrace.views.summary import Summary
-from cmtrace.views.tables import Layout
+from cmtrace.views.tables import Layout, draw
 from tests.program import cmtrace, rows
 from tests.unit.samples import SERVER, event, recording
 
@@ -141,3 +141,10 @@ def test_a_close_by_an_unknown_end(tmp_path):
     events = [event("close", bytes_sent=1, bytes_received=2), event("close")]
     lines = cmtrace("-r", recording(tmp_path / "closes.jsonl", events)).stdout.splitlines()
     assert lines[-2].endswith(" closed tx 1 rx 2") and lines[-1].endswith(" closed")
+
+
+def test_a_long_table_is_set_as_a_short_one_is():
+    short = [["a", "longer than its heading", "7"], ["bb", "-", "1,234,567"]]
+    lines = draw(["comm", "cause", "count"], short * 2000, numbers=1).splitlines()
+    assert lines[:4] == draw(["comm", "cause", "count"], short, numbers=1).splitlines()
+    assert lines[2:] == lines[2:4] * 2000
