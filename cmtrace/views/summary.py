@@ -2,12 +2,25 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
 
 from cmtrace.events import Lost
 from cmtrace.model.batch import Batch
-from cmtrace.views.tables import Key, Layout, Row, cell, draw, in_order, key_getter, named
+from cmtrace.views.tables import Key, Layout, Row, cell, draw, key_getter, named
 
 DEFAULT_BY = ("comm", "event", "port", "ok", "cause")
+
+
+def _sorted_by(column: int, lines: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """Unknown values go last."""
+    known = sorted((line for line in lines if line[column] is not None), key=itemgetter(column))
+    return known + [line for line in lines if line[column] is None]
+
+
+def _cells(rows: list[Row], field: str) -> list[str]:
+    texts = {value: cell({field: value}, field) for value in {row[field] for row in rows}}
+    return [cell(row, field) if "other" in row else texts[row[field]] for row in rows]
 
 
 class Summary:
@@ -29,10 +42,15 @@ class Summary:
 
     def rows(self) -> list[Row]:
         by, sort, limit = self._layout.by, self._layout.sort, self._layout.limit
-        keys = sorted(filter(None, self.counts), key=lambda k: (-self.counts[k], in_order(k)))
+        lines = [(*key, count) for key, count in self.counts.items() if key]
+        # One pass for each column, the least weighty first, is far quicker than comparing rows.
+        for column in reversed(range(len(by))):
+            lines = _sorted_by(column, lines)
+        lines.sort(key=itemgetter(-1), reverse=True)
         if sort in by:
-            keys.sort(key=lambda key: in_order([key[by.index(sort)]]))
-        rows = [named(by, key) | {"count": self.counts[key]} for key in keys[:limit]]
+            lines = _sorted_by(by.index(sort), lines)
+        columns = self.columns()
+        rows = [dict(zip(columns, line, strict=True)) for line in lines[:limit]]
         if rest := self.counts.total() - sum(row["count"] for row in rows):
             rows.append(named(by, None) | {"count": rest})
         return rows
@@ -41,5 +59,6 @@ class Summary:
         return (*self._layout.by, "count")
 
     def text(self, rows: list[Row]) -> str:
-        cells = [[*(cell(row, f) for f in self._layout.by), f"{row['count']:,}"] for row in rows]
-        return draw(self.columns(), cells, numbers=1)
+        columns = [_cells(rows, field) for field in self._layout.by]
+        counts = [f"{row['count']:,}" for row in rows]
+        return draw(self.columns(), list(zip(*columns, counts, strict=True)), numbers=1)
