@@ -8,6 +8,7 @@ import stat
 import pytest
 
 import cmtrace
+from cmtrace.events import FILTERS_FIELDS
 from cmtrace.run.control import send
 from tests.live import loads
 from tests.live.world import PORT, SERVER, eventually
@@ -17,7 +18,7 @@ from tests.program import rows
 pytestmark = pytest.mark.native
 
 #: These differ between two tracers of the same connections.
-OWN_TO_A_RUN = {"time", "conn", "host", "ancestors"}
+OWN_TO_A_RUN = {"time", "conn", "host", *FILTERS_FIELDS}
 
 
 def comparable(row):
