@@ -1,5 +1,6 @@
 """A tracer as a process: ours or a peer, measured from outside in the same way."""
 
+import ctypes
 import os
 import re
 import signal
@@ -11,9 +12,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.load import TRACER_CPU
+from cmtrace.host.syscalls import libc
 
 CMTRACE = str(Path(sys.executable).with_name("cmtrace"))
 _PATIENCE_S = 120
+
+
+def cpu_s(pid: int) -> float:
+    """By the process's clock, which has the time of threads that have ended too."""
+    clock = ctypes.c_int()
+    if libc.clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise SystemExit("the tracer has ended")
+    return time.clock_gettime(clock.value)
 
 
 class Tracer:
@@ -54,10 +64,10 @@ class Tracer:
         """Gives the CPU time that it used between being ready and being done."""
         time.sleep(0.25)  # the peers have no way to say that they have drained, nor do they drain
         self.await_idle()
-        cpu_s = self._cpu_s() - self._cpu_when_ready_s
+        used_s = self._cpu_s() - self._cpu_when_ready_s
         self._process.send_signal(signal.SIGINT)
         self._process.wait(_PATIENCE_S)
-        return cpu_s
+        return used_s
 
     def await_idle(self) -> None:
         deadline = time.monotonic() + _PATIENCE_S
@@ -68,8 +78,7 @@ class Tracer:
             time.sleep(0.001)
 
     def _cpu_s(self) -> float:
-        threads = self._proc.glob("task/*/schedstat")
-        return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+        return cpu_s(self._process.pid)
 
     def descriptors(self) -> str:
         """Each program and map once, however many descriptors it has."""

@@ -25,7 +25,7 @@ import click
 from tabulate import tabulate
 
 from bench.load import TRACER_CPU, isolate
-from bench.process import CMTRACE
+from bench.process import CMTRACE, cpu_s
 from cmtrace.host.namespaces import CLONE_NEWNET
 from cmtrace.host.syscalls import libc
 
@@ -159,11 +159,9 @@ class Running:
             time.sleep(0.01)
 
     def cpu_s(self) -> float:
-        """By the process's clock, which has the time of threads that have ended too."""
-        clock = ctypes.c_int()
-        if libc.clock_getcpuclockid(self._process.pid, ctypes.byref(clock)):
+        if self._process.poll() is not None:
             raise SystemExit(f"the tracer has ended: {self._errors.read_text()}")
-        return time.clock_gettime(clock.value)
+        return cpu_s(self._process.pid)
 
     def catch_up(self) -> None:
         """Waits for a moment in which it is mostly asleep."""

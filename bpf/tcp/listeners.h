@@ -38,10 +38,17 @@ DEFINE_MAP(changed_listeners, HASH, ROOM_FOR_LISTENERS, u32, u8); /* opened or c
 DEFINE_MAP(busy_listeners, HASH, 1 << 12, u32, u8);               /* given a connection */
 DEFINE_MAP(crowded_namespaces, HASH, 1 << 10, u32, u8);           /* a queue is all but full */
 
+/* Rises with each change. To find a large set empty, the kernel looks at all of it. */
+DEFINE_MAP(listener_changes, ARRAY, 1, u32, u64);
+
 INLINE void note_listener_change(u32 inode)
 {
+	u64 *changes = map_single(listener_changes);
+
 	if (!map_find_or_make(changed_listeners, &inode))
 		COUNT_FULL(LISTENERS);
+	if (changes)
+		add_atomically(changes, 1);
 }
 
 /* Python also looks at every queue in turn, so a full set only delays it. */

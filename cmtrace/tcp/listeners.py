@@ -47,6 +47,7 @@ class Listener(NamedTuple):
 class Listeners:
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._changes: int | None = None
         self._open: dict[int, Listener] = {}
         self._closed: deque[Listener] = deque()
         self._by_port: dict[tuple[int, int], list[Listener]] = {}
@@ -68,10 +69,13 @@ class Listeners:
             on_change(listener)
 
     def changed(self) -> bool:
-        return not self._session.maps["changed_listeners"].is_empty()
+        return bool(self._session.maps["listener_changes"].get(0) != self._changes)
 
     def refresh(self) -> None:
+        if not self.changed():
+            return
         maps = self._session.maps
+        self._changes = maps["listener_changes"].get(0)
         for inode in maps["changed_listeners"].take_keys():
             if entry := maps["listeners"].get(inode):
                 self._take_in(inode, entry)
