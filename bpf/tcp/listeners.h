@@ -33,22 +33,27 @@ DEFINE_MAP(listeners, HASH, ROOM_FOR_LISTENERS, u32, struct listener); /* by ino
 DEFINE_MAP(listening, HASH, ROOM_FOR_LISTENERS, struct endpoint, u32); /* to the inode */
 DEFINE_MAP(binders, LRU_HASH, 1 << 10, struct endpoint, struct binder); /* by port alone */
 
-/* Sets that Python empties, so that its work follows what happens and not how many listen. */
-DEFINE_MAP(changed_listeners, HASH, ROOM_FOR_LISTENERS, u32, u8); /* opened or closed */
-DEFINE_MAP(busy_listeners, HASH, 1 << 12, u32, u8);               /* given a connection */
-DEFINE_MAP(crowded_namespaces, HASH, 1 << 10, u32, u8);           /* a queue is all but full */
+/* Sets that Python empties, so that its work follows what happens and not how many listen. They are
+ * small, as the kernel looks at every bucket to read one. */
+DEFINE_MAP(changed_listeners, HASH, 1 << 10, u32, u8);  /* opened or closed */
+DEFINE_MAP(busy_listeners, HASH, 1 << 12, u32, u8);     /* given a connection */
+DEFINE_MAP(crowded_namespaces, HASH, 1 << 10, u32, u8); /* a queue is all but full */
 
-/* Rises with each change. To find a large set empty, the kernel looks at all of it. */
-DEFINE_MAP(listener_changes, ARRAY, 1, u32, u64);
+struct change_counts {
+	u64 all;
+	u64 unlisted; /* the set was full, so Python reads all the listeners */
+};
+DEFINE_MAP(listener_changes, ARRAY, 1, u32, struct change_counts);
 
 INLINE void note_listener_change(u32 inode)
 {
-	u64 *changes = map_single(listener_changes);
+	struct change_counts *changes = map_single(listener_changes);
 
+	if (!changes)
+		return;
 	if (!map_find_or_make(changed_listeners, &inode))
-		COUNT_FULL(LISTENERS);
-	if (changes)
-		add_atomically(changes, 1);
+		add_atomically(&changes->unlisted, 1);
+	add_atomically(&changes->all, 1);
 }
 
 /* Python also looks at every queue in turn, so a full set only delays it. */

@@ -2,16 +2,24 @@
 
 import os
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 _MODULES = Path("/sys/module")
 
 
+@cache
+def _paths(name: str) -> tuple[Path, Path]:
+    """Making them takes longer than asking the kernel, which is done ten times a second."""
+    return _MODULES / name, _MODULES / name / "initstate"
+
+
 def instance(name: str) -> int | None:
     """A number that differs for each time that the module is loaded. None until it is ready."""
+    folder, state = _paths(name)
     try:
-        number = (_MODULES / name).stat().st_ino
-        state = _MODULES / name / "initstate"  # one that is built in has none
+        number = folder.stat().st_ino
+        # One that is built in has no state.
         return number if not state.exists() or state.read_text() == "live\n" else None
     except OSError:
         return None

@@ -27,7 +27,7 @@ def _encode(ctype: CType, item: Any) -> bytes:
 
 
 def _split(buffer: Any, size: int, count: int) -> list[bytes]:
-    raw = buffer.raw
+    raw = ctypes.string_at(buffer, count * size)
     return [raw[at : at + size] for at in range(0, count * size, size)]
 
 
@@ -111,7 +111,7 @@ class Map:
 
     def take_keys(self) -> list[Any]:
         """Empties a map that serves as a set."""
-        keys = [] if self.is_empty() else [key for key, _ in self.raw_items()]
+        keys = [key for key, _ in self.raw_items()]
         self.delete_all(keys)
         return [_decode(self.key, key) for key in keys]
 

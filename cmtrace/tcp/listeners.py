@@ -47,7 +47,9 @@ class Listener(NamedTuple):
 class Listeners:
     def __init__(self, session: Session) -> None:
         self._session = session
+        # Unknown at first, so that all are read, with those that are older than the tracer.
         self._changes: int | None = None
+        self._unlisted: int | None = None
         self._open: dict[int, Listener] = {}
         self._closed: deque[Listener] = deque()
         self._by_port: dict[tuple[int, int], list[Listener]] = {}
@@ -69,15 +71,22 @@ class Listeners:
             on_change(listener)
 
     def changed(self) -> bool:
-        return bool(self._session.maps["listener_changes"].get(0) != self._changes)
+        return bool(self._session.maps["listener_changes"].get(0).all != self._changes)
 
     def refresh(self) -> None:
-        if not self.changed():
-            return
         maps = self._session.maps
-        self._changes = maps["listener_changes"].get(0)
-        for inode in maps["changed_listeners"].take_keys():
-            if entry := maps["listeners"].get(inode):
+        counts = maps["listener_changes"].get(0)
+        if counts.all == self._changes:
+            return
+        inodes = maps["changed_listeners"].take_keys()
+        if counts.unlisted == self._unlisted:
+            entries = [(inode, maps["listeners"].get(inode)) for inode in inodes]
+        else:
+            entries = list(maps["listeners"].items())
+        self._changes, self._unlisted = counts.all, counts.unlisted
+        for inode, entry in entries:
+            known = self._open.get(inode)
+            if entry and not (known and bytes(known.entry) == bytes(entry)):
                 self._take_in(inode, entry)
 
     def _take_in(self, inode: int, entry: Any) -> None:

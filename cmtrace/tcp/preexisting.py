@@ -43,6 +43,5 @@ def seed(session: Session, namespaces: Namespaces) -> None:
                 entry.owner = owners.get(found.inode, entry.owner)
                 if maps["listeners"].store(found.inode, entry, replace=False):
                     maps["listening"].store(endpoint, found.inode, replace=False)
-                    maps["changed_listeners"].store(found.inode, 0)
                 else:
                     session.refuse("listeners")

@@ -147,7 +147,8 @@ class TcpTracer(ProbeTracer):
         return [self._decoder.as_sent(record) for _, record in due]
 
     def _release(self, stopping: bool) -> None:
-        for sock, _ in self._session.maps["held"].items():
+        held = self._session.maps["held"]
+        for sock, _ in () if held.is_empty() else held.items():
             self.probes.request(hooks.RELEASE, sock, stopping)
 
     def _load(self, choice: str) -> Probes:
