@@ -8,8 +8,9 @@ from cmtrace.model.batch import Backlog
 from cmtrace.tcp.listeners import Listener
 from cmtrace.tcp.watched import Rota, Watched
 
-#: A listener can drop requests, or get another backlog, without getting a connection.
-_IN_TURN = 4
+#: A listener can drop requests, or get another backlog, without getting a connection. So a few
+#: more are read in turn; only one where there are many, as the kernel walks them all for each.
+_IN_TURN, _MANY = 4, 1000
 
 
 class Backlogs:
@@ -28,7 +29,8 @@ class Backlogs:
             self._watched.subscribe(self._follow)
         self._watched.refresh()
         due = defaultdict(list)
-        for inode in {*self._busy.take_keys(), *self._waited_on, *self._rota.take(_IN_TURN)}:
+        in_turn = self._rota.take(_IN_TURN if len(self._listeners) < _MANY else 1)
+        for inode in {*self._busy.take_keys(), *self._waited_on, *in_turn}:
             if listener := self._listeners.get(inode):
                 due[listener.netns].append(listener)
         self._waited_on.clear()

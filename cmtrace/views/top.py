@@ -4,6 +4,7 @@ import heapq
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from cmtrace.events import Event, Lost
 from cmtrace.model.batch import Backlog, Batch, View
@@ -122,7 +123,9 @@ def _causes(total: Figures) -> Section:
 
 
 def _queues(backlogs: Sequence[Backlog], height: int) -> Section:
-    fullest = heapq.nsmallest(height, backlogs, key=lambda q: (-q.depth / (q.limit + 1), -q.drops))
+    used = [q for q in backlogs if q.depth or q.drops]
+    fullest = heapq.nsmallest(height, used, key=lambda q: (-q.depth / (q.limit + 1), -q.drops))
+    fullest += islice((q for q in backlogs if not (q.depth or q.drops)), height - len(fullest))
     rows = [
         [
             endpoint(q.address, q.port),
