@@ -90,9 +90,9 @@ def listening(ports: Iterable[int] = (0,)) -> list[Listening]:
     return found
 
 
-def listen_counters() -> tuple[int, int]:
-    """The namespace's ListenOverflows and ListenDrops."""
-    names, numbers = Path("/proc/thread-self/net/netstat").read_text().splitlines()[:2]
+def listen_counters(process: Path = Path("/proc/thread-self")) -> tuple[int, int]:
+    """The ListenOverflows and ListenDrops of the process's namespace."""
+    names, numbers = (process / "net/netstat").read_text().splitlines()[:2]
     counters = dict(zip(names.split(), numbers.split(), strict=True))
     return int(counters["ListenOverflows"]), int(counters["ListenDrops"])
 

@@ -37,7 +37,7 @@ class QueuePoller(Tracer):
         if reports := not hooks_see_queues and "reject" in filters.events and not filters.slow_ns:
             watched.subscribe(self._follow)
             for netns in watched.by_netns:
-                self._keep(netns, self._read_counters(netns))
+                self._keep(netns, self._watched.counters(netns))
         self._reports = reports
 
     def release(self) -> None:
@@ -71,7 +71,7 @@ class QueuePoller(Tracer):
         due = {netns for netns in (*self._crowded, *others) if netns in present}
 
         for netns in due | self._closed.keys():
-            counters = self._read_counters(netns)
+            counters = self._watched.counters(netns)
             if counters != self._kept(netns) or self._unclaimed.get(netns):
                 yield from self._charge(netns)
         for netns, closed in self._closed.items():
@@ -90,7 +90,7 @@ class QueuePoller(Tracer):
         queues = [(each, each.entry) for each in self._closed.get(netns, ())]
         queues += self._watched.read(netns, self._watched.by_netns.get(netns, {}).values())
         queues.sort(key=lambda queue: queue[1].queue_depth <= queue[1].queue_limit)
-        counters = self._read_counters(netns)
+        counters = self._watched.counters(netns)
         somaxconn = self._watched.inside(netns, sock_diag.somaxconn)
         fresh = counters[0] - self._kept(netns)[0] if counters else 0
         allowed = fresh + self._unclaimed.get(netns, 0)
@@ -112,9 +112,6 @@ class QueuePoller(Tracer):
         if fresh:
             self._crowded[netns] = _CROWDED_SWEEPS
         self._keep(netns, counters)
-
-    def _read_counters(self, netns: int) -> tuple[int, int] | None:
-        return self._watched.inside(netns, sock_diag.listen_counters)
 
     def _keep(self, netns: int, counters: tuple[int, int] | None) -> None:
         if counters:

@@ -1,8 +1,9 @@
 """The listeners that the filters let through, and the way to their queues."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from cmtrace.events import Event, Reject, make
@@ -59,15 +60,18 @@ class Watched:
         return [(each, present[each.inode]) for each in listeners if each.inode in present]
 
     def inside(self, netns: int, function: Callable[[], T]) -> T | None:
-        listeners: Iterable[Listener] = self.by_netns.get(netns, {}).values()
-        pid = next((each.owner.pid for each in listeners), None)
-        # A namespace that has the number of one that was watched is another's business.
-        if self._session.selection.wants_netns(netns) and (
-            path := self._namespaces.find(netns, pid or 0)
-        ):
-            with suppress(OSError):
+        with suppress(OSError):
+            if path := self._path(netns):
                 return run_inside(path, function)
         return None
+
+    def counters(self, netns: int) -> tuple[int, int] | None:
+        """Through a process where there is one, as entering a namespace takes a thread."""
+        path = self._path(netns)
+        if path and path.match("/proc/*/ns/net"):
+            with suppress(OSError):
+                return sock_diag.listen_counters(path.parents[1])
+        return self.inside(netns, sock_diag.listen_counters)
 
     def reject(self, listener: Listener) -> Event:
         session = self._session
@@ -84,6 +88,13 @@ class Watched:
             ok=False,
             cause="accept_queue_full",
         )
+
+    def _path(self, netns: int) -> Path | None:
+        # A namespace that has the number of one that was watched is another's business.
+        if not self._session.selection.wants_netns(netns):
+            return None
+        pid = next((each.owner.pid for each in self.by_netns.get(netns, {}).values()), None)
+        return self._namespaces.find(netns, pid or 0)
 
     def _follow(self, listener: Listener) -> None:
         group = self.by_netns.get(listener.netns, {})
