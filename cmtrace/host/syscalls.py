@@ -18,7 +18,7 @@ _NUMBERS = {
     "x86_64": {"bpf": 321, "perf_event_open": 298, "membarrier": 324, "setns": 308},
     "aarch64": {"bpf": 280, "perf_event_open": 241, "membarrier": 283, "setns": 268},
 }
-_EVERYWHERE = {"fsopen": 430, "fsconfig": 431, "fsmount": 432}
+_EVERYWHERE = {"pidfd_open": 434, "fsopen": 430, "fsconfig": 431, "fsmount": 432}
 
 
 def c_struct(name: str, /, **members: Any) -> Any:

@@ -1,6 +1,5 @@
 """`-- COMMAND`: a child that is held until the probes are live."""
 
-import ctypes
 import errno
 import os
 import select
@@ -13,13 +12,12 @@ from typing import NoReturn
 from cmtrace.errors import CmtraceError
 from cmtrace.host import sudo
 from cmtrace.host.output import say
-from cmtrace.host.syscalls import libc
+from cmtrace.host.syscalls import syscall
 from cmtrace.run import inherited
 
 OWN_FAILURE, CANNOT_RUN, NOT_FOUND = 125, 126, 127
 _PATIENCE_S = 1
 _QUIET_AFTER_TERM_S = 5
-_PIDFD_OPEN = 434
 
 
 class CannotRun(CmtraceError):
@@ -28,14 +26,6 @@ class CannotRun(CmtraceError):
             f"cannot run {program!r} ({os.strerror(number)}): check its path and its mode"
         )
         self.status = NOT_FOUND if number == errno.ENOENT else CANNOT_RUN
-
-
-def _pidfd_open(pid: int) -> int:
-    """A Python that was built against old headers, as conda's is, has no os.pidfd_open()."""
-    fd: int = libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0)))
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
 
 
 def _run_when_told(
@@ -71,8 +61,8 @@ class Child:
             self._gate.close()
             _run_when_told(theirs, argv, output_to_stderr, as_caller)
         theirs.close()
-        #: Readable once the command has ended.
-        self.fd = _pidfd_open(self.pid)
+        #: Readable once the command has ended. Conda's Python has no os.pidfd_open().
+        self.fd = syscall("pidfd_open", self.pid, 0)
         self.started = False
 
     def start(self) -> None:
