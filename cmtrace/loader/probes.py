@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -68,6 +67,8 @@ class Probes:
 
     def detach_at_once(self) -> None:
         """In no order. Each waits for the kernel's readers to leave, and the waits can overlap."""
+        from concurrent.futures import ThreadPoolExecutor  # it brings logging, which slows a start
+
         links, self._links = self._links, []
         with ThreadPoolExecutor(len(links) or 1) as pool:
             for _, link in links:
