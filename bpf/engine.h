@@ -118,6 +118,9 @@ char LICENSE[] SECTION("license") = "Dual BSD/GPL";
 /* With any stronger order the compiler picks an instruction that Linux 5.10 lacks. */
 #define add_atomically(pointer, value) ((void)__atomic_fetch_add(pointer, value, __ATOMIC_RELAXED))
 #define OFFSET(type, member) __builtin_offsetof(type, member)
+/* The kernel's struct that has `pointer` as its `member`. */
+#define CONTAINER(pointer, type, member) \
+	((type *)((void *)(pointer) - ((void *)&((type *)(pointer))->member - (void *)(pointer))))
 
 /* Declares the constant FAMILY_NAME, for Python to find in the object's BTF. Unlike the members of
  * one enum, those of a family can each stand beside their use. A number that is taken is an error. */
@@ -125,6 +128,14 @@ char LICENSE[] SECTION("license") = "Dual BSD/GPL";
 	enum family##_##name { family##_##name = number };                               \
 	enum { family##_number_##number##_is_taken };                                    \
 	EXPORT(enum, family##_##name)
+
+/* The compiler tests two pointers at once with an OR, which the verifier forbids. This hides one. */
+#define is_null(pointer)                          \
+	({                                        \
+		void *hidden_ = (pointer);        \
+		asm volatile("" : "+r"(hidden_)); \
+		!hidden_;                         \
+	})
 
 #define map_find(map, key) bpf_map_lookup_elem(MAP(map), (void *)(key))
 #define map_store(map, key, value, flags) \

@@ -49,6 +49,7 @@ struct port_table {
 };
 DEFINE_MAP(port_filters, ARRAY, 1, u32, struct port_table);
 #define PORT_FILTERS (1 << FILTER_PORT | 1 << FILTER_LPORT | 1 << FILTER_RPORT | 1 << FILTER_EXCLUDE_PORT)
+#define ADDRESS_FILTERS (1 << FILTER_ADDR | 1 << FILTER_LADDR | 1 << FILTER_RADDR)
 
 INLINE struct address unknown_address(void)
 {
@@ -112,7 +113,8 @@ INLINE u32 filters_listing(const struct port_table *table, u64 port)
 	return table->filters[port & 0xffff] << FILTER_PORT;
 }
 
-INLINE bool ports_wanted(u16 lport, u16 rport)
+/* Each end has a port on either side of NAT. */
+INLINE bool ports_wanted(u16 lport, u16 rport, u16 other_lport, u16 other_rport)
 {
 	u32 in_use = SETTINGS.filters & PORT_FILTERS;
 	struct port_table *table = in_use ? map_single(port_filters) : NULL;
@@ -120,23 +122,45 @@ INLINE bool ports_wanted(u16 lport, u16 rport)
 	if (!table)
 		return true;
 
-	u32 local = filters_listing(table, lport) & ~(1 << FILTER_RPORT);
-	u32 remote = filters_listing(table, rport) & ~(1 << FILTER_LPORT);
+	u32 local = filters_listing(table, lport) | filters_listing(table, other_lport);
+	u32 remote = filters_listing(table, rport) | filters_listing(table, other_rport);
 
+	local &= ~(1 << FILTER_RPORT);
+	remote &= ~(1 << FILTER_LPORT);
 	return (local | remote) == (in_use & ~(1 << FILTER_EXCLUDE_PORT));
+}
+
+/* A bit for each address filter that lists the tuple. */
+INLINE u32 filters_of_addresses(const struct tuple *tuple)
+{
+	u32 listing = 0;
+
+	if (filtering(FILTER_LADDR) && address_listed(FILTER_LADDR, &tuple->laddr))
+		listing |= 1 << FILTER_LADDR;
+	if (filtering(FILTER_RADDR) && address_listed(FILTER_RADDR, &tuple->raddr))
+		listing |= 1 << FILTER_RADDR;
+	if (filtering(FILTER_ADDR) && (address_listed(FILTER_ADDR, &tuple->laddr) ||
+				       address_listed(FILTER_ADDR, &tuple->raddr)))
+		listing |= 1 << FILTER_ADDR;
+	return listing;
+}
+
+/* A port or address matches on either side of NAT. Where there is none, `translated` is `tuple`. */
+INLINE bool ends_wanted(const struct tuple *tuple, const struct tuple *translated)
+{
+	if (!ports_wanted(tuple->lport, tuple->rport, translated->lport, translated->rport) ||
+	    !netns_wanted(tuple->netns))
+		return false;
+
+	u32 missing = SETTINGS.filters & ADDRESS_FILTERS & ~filters_of_addresses(tuple);
+
+	if (missing && (translated == tuple || missing & ~filters_of_addresses(translated)))
+		return false;
+	return !SETTINGS.ip_version ||
+	       SETTINGS.ip_version == (ip_version(&tuple->laddr) ?: ip_version(&tuple->raddr));
 }
 
 INLINE bool tuple_wanted(const struct tuple *tuple)
 {
-	if (!ports_wanted(tuple->lport, tuple->rport) || !netns_wanted(tuple->netns))
-		return false;
-	if (filtering(FILTER_LADDR) && !address_listed(FILTER_LADDR, &tuple->laddr))
-		return false;
-	if (filtering(FILTER_RADDR) && !address_listed(FILTER_RADDR, &tuple->raddr))
-		return false;
-	if (filtering(FILTER_ADDR) && !address_listed(FILTER_ADDR, &tuple->laddr) &&
-	    !address_listed(FILTER_ADDR, &tuple->raddr))
-		return false;
-	return !SETTINGS.ip_version ||
-	       SETTINGS.ip_version == (ip_version(&tuple->laddr) ?: ip_version(&tuple->raddr));
+	return ends_wanted(tuple, tuple);
 }

@@ -51,7 +51,6 @@ struct task_struct {
 	int tgid;
 	char comm[16];
 	struct task_struct *group_leader;
-	struct task_struct *real_parent;
 	struct pid *thread_pid;
 	const struct cred *real_cred;
 	struct signal_struct *signal;
@@ -62,9 +61,26 @@ struct task_struct {
 
 struct netns_core { int sysctl_somaxconn; };
 struct netns_ipv4 { u8 sysctl_tcp_syncookies; int sysctl_max_syn_backlog; };
-struct net { struct ns_common ns; u32 hash_mix; struct netns_core core; struct netns_ipv4 ipv4; };
+struct hlist_node { struct hlist_node **pprev; };
+struct net {
+	struct ns_common ns;
+	u32 hash_mix;
+	struct hlist_head *dev_index_head;
+	struct netns_core core;
+	struct netns_ipv4 ipv4;
+};
 typedef struct { struct net *net; } possible_net_t;
-struct net_device { possible_net_t nd_net; };
+struct net_device {
+	char name[16];
+	int ifindex;
+	u32 priv_flags;
+	possible_net_t nd_net;
+	struct hlist_node index_hlist;
+	void *xdp_prog;
+	struct in_device *ip_ptr;
+	struct inet6_dev *ip6_ptr;
+	const struct rtnl_link_ops *rtnl_link_ops;
+};
 
 #pragma clang attribute pop
 

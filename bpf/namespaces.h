@@ -57,8 +57,7 @@ INLINE void on_list_netns_request(int fd, u32 filter)
 	struct file *file = file_of_fd(fd);
 	struct inode *inode = READ(file->f_inode);
 	void *common = READ(inode->i_private);
-	struct net *net = common - ((void *)&((struct net *)common)->ns - common);
-	u32 netns = netns_number(net);
+	u32 netns = netns_number(CONTAINER(common, struct net, ns));
 	struct netns_life *life = map_find(netns_lives, &netns);
 
 	if (life)

@@ -63,7 +63,7 @@ DEFINE_MAP(session, ARRAY, 1, u32, struct session);
 
 /* Zeroes from which to make a map's entry, as the stack is too small for most. */
 struct blank {
-	u64 words[48];
+	u64 words[56];
 };
 DEFINE_MAP(blank, ARRAY, 1, u32, struct blank);
 

@@ -21,15 +21,20 @@ _TABLE = [
      "`rdma resource show cm_id` for RDMA."),
     ("refused", "tcp", "ECONNREFUSED ECONNRESET",
      "the request was answered with a reset, and this host has no evidence of why",
-     "Run cmtrace on the server. If it shows nothing, a firewall or balancer on the way sent "
-     "the reset."),
+     "If the detail does not name the other end, run cmtrace on the host behind that address. If "
+     "it shows nothing, a firewall or balancer on the way sent the reset."),
     ("firewall_reject", "tcp", "ECONNREFUSED EHOSTUNREACH ENETUNREACH EACCES",
      "netfilter discarded the request and answered with a reset or an ICMP error",
      "Look for a reject rule in `nft list ruleset` or `iptables-save`. Kubernetes adds one for "
      "a service with no endpoints."),
     ("firewall_drop", "tcp", "ETIMEDOUT EPERM",
-     "netfilter discarded the packet, by a rule or in connection tracking",
-     "Look at the counters in `nft list ruleset` or `iptables-save -c`, and at `conntrack -S`."),
+     "a firewall discarded the packet",
+     "The event has the namespace, the hook and the rule. Where it lists several rules, compare "
+     "their counters in `nft list ruleset` or `iptables-save -c`."),
+    ("conntrack_drop", "tcp", "ETIMEDOUT",
+     "connection tracking or NAT dropped the packet, not a rule",
+     "See insert_failed and drop in `conntrack -S`. If source NAT is short of ports, give it more "
+     "ports or addresses, or reuse connections."),
     ("icmp_error", "tcp", "EHOSTUNREACH ENETUNREACH ECONNREFUSED EACCES",
      "a router or the peer answered with an ICMP error",
      "Look at the routes and firewall of the sender; `tracepath` finds it."),
@@ -50,6 +55,10 @@ _TABLE = [
      "this host has no such local address",
      "Compare with `ip address` in the process's namespace. A new IPv6 address is unusable "
      "while it is tentative."),
+    ("tuple_in_use", "tcp", "ETIMEDOUT",
+     "the SYN met an old socket with the same addresses and ports",
+     "A socket in CLOSE_WAIT is one that its owner forgot to close. Otherwise the client, or a "
+     "NAT on the way, uses its ports again too soon."),
     ("not_permitted", "tcp rdma", "EACCES EPERM",
      "the kernel did not allow the call",
      "A port below 1024 needs CAP_NET_BIND_SERVICE. Otherwise look for a prohibit route, a "
@@ -76,20 +85,21 @@ _TABLE = [
      "Compare the keys, and the peer address that each is set for, on both ends."),
     ("kernel_drop", "tcp", "ETIMEDOUT",
      "the kernel dropped the packet for another reason",
-     "The detail has the kernel's name for it, from enum skb_drop_reason."),
+     "The event has the place, and the kernel's name for the reason: run `cmtrace explain NAME`."),
     ("no_reply", "tcp rdma", "ETIMEDOUT",
      "the request went out and nothing came back",
-     "Run cmtrace on the peer. If it shows nothing, the peer is down, or something on the way "
-     "drops the request."),
+     "See in the detail where the request went. If it left this host, run cmtrace there. If that "
+     "shows nothing, the peer is down, or something on the way drops the request."),
     ("abandoned", "tcp rdma", "",
      "the application gave up, or died, before any answer came",
-     "Compare its connect time-out with the round trip, and run cmtrace on the peer."),
+     "Compare its connect time-out with the round trip. If the request left this host, run "
+     "cmtrace where it went."),
 
     # A TCP connection ends badly.
     ("peer_reset", "tcp", "ECONNRESET EPIPE",
      "the peer, or something on the way, reset the connection",
-     "Run cmtrace on the peer. After a long silence, suspect the idle time-out of a NAT or "
-     "balancer, and send keepalives."),
+     "The detail names a peer on this host, and its cause; for one elsewhere, run cmtrace there. "
+     "After a long silence, suspect the idle time-out of a NAT or balancer, and send keepalives."),
     ("unread_data", "tcp", "",
      "the application closed with data unread, so the kernel sent a reset",
      "Read to the end before closing. A server that answers early must drain the request."),

@@ -11,6 +11,7 @@ is None instead, so that TCP's events leave it out.
 from collections.abc import Iterable
 from datetime import datetime, timedelta, timezone
 from functools import lru_cache
+from operator import itemgetter
 from types import NoneType
 from typing import Annotated, Any, ClassVar, NamedTuple, get_args
 
@@ -93,6 +94,21 @@ class _Keywords(_RdmaFields, kw_only=True):
     netns_life: Annotated[int, Added(2)] = 0
     netns_containers: Annotated[tuple[str, ...] | None, Added(2)] = None
 
+    flow: Annotated[str | None, Added(2)] = NULL
+    nat_addr: Annotated[str | None, Added(2)] = NULL
+    nat_port: Annotated[int | None, Added(2)] = NULL
+    snat_addr: Annotated[str | None, Added(2)] = NULL
+    snat_port: Annotated[int | None, Added(2)] = NULL
+    peer_pid: Annotated[int | None, Added(2)] = NULL
+    peer_comm: Annotated[str | None, Added(2)] = NULL
+    peer_netns: Annotated[int | None, Added(2)] = NULL
+    peer_cause: Annotated[str | None, Added(2)] = NULL
+    drop_reason: Annotated[str | None, Added(2)] = NULL
+    drop_netns: Annotated[int | None, Added(2)] = NULL
+    drop_hook: Annotated[str | None, Added(2)] = NULL
+    drop_device: Annotated[str | None, Added(2)] = NULL
+    rule: Annotated[str | None, Added(2)] = NULL
+
 
 class Event(_Keywords):
     """One end of a connection: `l` is that end and `r` the other. None is an unknown value."""
@@ -146,6 +162,7 @@ class Accept(Event, tag="accept"):
 
     event = "accept"
     queue_ns: int | None
+    retries: Annotated[int | None, Added(2)] = NULL
 
 
 class Reject(Event, tag="reject"):
@@ -211,19 +228,19 @@ FILTERS_FIELDS = ("ancestors", "pid_lives", "netns_life", "netns_containers")
 PHASE_FIELDS, RDMA_FIELDS = tuple(_PhaseFields.__annotations__), tuple(_RdmaFields.__annotations__)
 
 
+def _release(kind: type[Event], name: str) -> int:
+    declared = (base.__annotations__ for base in kind.__mro__ if issubclass(base, _Base))
+    annotation = next(each[name] for each in declared if name in each)
+    return next((mark.release for mark in getattr(annotation, "__metadata__", ())), 1)
+
+
 def columns(kinds: Iterable[type[Event]]) -> tuple[str, ...]:
     """Every field of these kinds, release by release. Within one, the common fields come first."""
     kinds = [Event, *kinds]
-    names = [name for kind in kinds for name in kind.__match_args__]
-    names += [name for kind in kinds for name in kind.__struct_fields__]
-    releases = {
-        name: mark.release
-        for owner in {base for kind in kinds for base in kind.__mro__ if issubclass(base, _Base)}
-        for name, annotation in owner.__annotations__.items()
-        for mark in getattr(annotation, "__metadata__", ())
-    }
-    unique = dict.fromkeys(["time", "event", *names])
-    return tuple(sorted(unique, key=lambda name: releases.get(name, 1)))
+    names = [(_release(kind, name), name) for kind in kinds for name in kind.__match_args__]
+    names += [(_release(kind, name), name) for kind in kinds for name in kind.__struct_fields__]
+    names.sort(key=itemgetter(0))
+    return tuple(dict.fromkeys(["time", "event", *(name for _, name in names)]))
 
 
 FIELDS = columns(TYPES.values())

@@ -1,6 +1,9 @@
-"""Prints docs/causes.md from the table of causes. A test fails if the page is out of date."""
+"""Prints docs/causes.md from the tables of causes and drops. A test fails if it is stale."""
+
+from itertools import groupby
 
 from cmtrace.causes import CAUSES
+from cmtrace.drops import DROPS
 
 print("""\
 # Causes
@@ -22,10 +25,23 @@ Where it has none, it says `refused` or `no_reply`, and what to run on the other
   sees the firewall's reset or ICMPv6 answer leave.
 - Some causes need function hooks: see [Kernels](kernels.md).
 
-<!-- Made by scripts/causes_page.py from cmtrace/causes.py. -->
+<!-- Made by scripts/causes_page.py from cmtrace/causes.py and cmtrace/drops.py. -->
 
 | Cause | Protocols | The application may see | Meaning | What to check |
 |---|---|---|---|---|""")
 for cause in CAUSES.values():
     protocols, errnos = ", ".join(cause.protocols).upper(), ", ".join(cause.errnos)
     print(f"| `{cause.name}` | {protocols} | {errnos} | {cause.meaning} | {cause.check} |")
+
+print("""
+## Drop reasons
+
+An event's `drop_reason` is the kernel's own name for a drop, without `SKB_DROP_REASON_`.
+`cmtrace explain NAME` prints a row of this table. Run its commands in the namespace of the drop.
+Newer kernels have more names, and give them in more places: an older one may say `NOT_SPECIFIED`
+for the same drop. Names in one row mean the same, or belong to different versions.
+
+| Reason | What befell the packet | What to check |
+|---|---|---|""")
+for drop, names in groupby(DROPS, DROPS.__getitem__):
+    print(f"| {', '.join(f'`{name}`' for name in names)} | {drop.meaning} | {drop.check} |")

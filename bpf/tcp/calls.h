@@ -215,10 +215,12 @@ INLINE void on_connect_return(struct record *record, enum depth depth, int resul
 		tuple->laddr = unknown_address();
 	if (!owner_wanted(&record->id.owner, tuple->netns) || !tuple_wanted(tuple))
 		return;
-	delete_conn(sk); /* its last attempt's */
 
-	struct conn *conn = new_conn(sk, ROLE_CLIENT, false, record->time_ns);
+	struct conn *conn = find_conn(sk);
 
+	if (conn)
+		delete_conn(conn, sk); /* its last attempt's */
+	conn = new_conn(sk, ROLE_CLIENT, false, record->time_ns);
 	if (!conn)
 		return;
 	record->conn = conn->number;
@@ -235,6 +237,8 @@ INLINE void on_accepted(struct record *record, struct sock *sk)
 	struct conn *conn = find_own_conn(sk, state_of(sk)) ?: adopt_socket(sk, TCP_ESTABLISHED, true);
 	u64 now = bpf_ktime_get_ns();
 
+	if (!conn)
+		introduce_acceptor(flow_of_socket(sk, ROLE_SERVER));
 	if (!conn || !claim_accept(conn))
 		return;
 	conn->role = ROLE_SERVER;
@@ -242,19 +246,21 @@ INLINE void on_accepted(struct record *record, struct sock *sk)
 
 	/* Without its entry it could be taken for the listener's, so that must be hidden too. */
 	bool listener_hidden = owner_hides(&conn->owner, conn->tuple.netns);
+	u32 listener_pid = conn->owner.pid;
 
 	running_owner(&conn->owner);
+	if (conn->peer.netns && conn->owner.pid != listener_pid)
+		introduce_acceptor(conn->flow);
 	if (listener_hidden && owner_hides(&conn->owner, conn->tuple.netns)) {
-		delete_conn(sk);
+		delete_conn(conn, sk);
 		return;
 	}
 	if (!conn->opened) { /* Fast Open hands it over before the handshake ends */
 		conn->opened = true;
 		conn->opened_ns = now;
 	}
-	start_record(record, conn, KIND_ACCEPT, now);
-	record->elapsed_ns = since(conn->began_ns, now);
-	emit(record);
+	learn_flow(conn, sk);
+	report_accept(record, conn, sk, now, since(conn->began_ns, now));
 }
 
 INLINE void on_accept_return(struct record *record, int result)

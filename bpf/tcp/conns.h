@@ -1,11 +1,11 @@
 /* What is remembered of each socket, and the records that wait for a later hook to finish them. */
 #pragma once
 #include "listeners.h"
+#include "nat.h"
 #include "output.h"
 #include "phases.h"
 #include "waiting.h"
 
-DEFINE_EVIDENCE(AT_ONCE, 3);     /* the call failed before any packet left */
 DEFINE_EVIDENCE(PORT_SOUGHT, 5); /* it got as far as claiming a port */
 DEFINE_EVIDENCE(NO_PORT, 6);     /* it left the choice of port to the kernel, and got none */
 
@@ -16,8 +16,11 @@ enum closer { CLOSER_NONE, CLOSER_LOCAL, CLOSER_REMOTE };
 struct conn {
 	struct owner owner;
 	struct tuple tuple;
+	struct tuple translated; /* the tuple on the other side of NAT */
 	struct attempt attempt;
+	struct peer peer;
 	u64 number;
+	u64 flow;
 	u64 began_ns;   /* 0 for a socket older than the tracer, as are the next two */
 	u64 opened_ns;
 	u64 changed_ns;
@@ -34,6 +37,8 @@ struct conn {
 	bool holding;   /* it may have an entry in `held` */
 	bool reset_received;
 	bool had_owner;
+	bool has_translation;
+	u8 retries;     /* of a server's SYN-ACK */
 };
 
 /* Kprobes and raw tracepoints have no socket storage, so the key is the socket's address. */
@@ -45,6 +50,36 @@ DEFINE_MAP(inode_owners, HASH, 1 << 18, u32, struct owner);
 INLINE struct conn *find_conn(struct sock *sk)
 {
 	return map_find(conns, &sk);
+}
+
+INLINE void set_translation(struct conn *conn, const struct tuple *translated)
+{
+	conn->translated = *translated;
+	asm volatile("" ::: "memory"); /* the other end's CPU may be reading the entry */
+	conn->has_translation = true;
+}
+
+SUBPROGRAM int learn_translation_at(u64 sk_address)
+{
+	struct sock *sk = (struct sock *)sk_address;
+	struct conn *conn = find_conn(sk);
+	struct tuple translated;
+
+	if (!conn)
+		return 0;
+
+	u32 isn = conn->role == ROLE_CLIENT ? own_isn(sk, ROLE_CLIENT) : peer_isn(sk);
+
+	if (find_translation(&translated, &conn->tuple, conn->role, isn))
+		set_translation(conn, &translated);
+	return 0;
+}
+
+/* Asks what conntrack has made of the request of an end that has its tuple. */
+INLINE void learn_translation(struct sock *sk)
+{
+	if (SETTINGS.tcp.function_hooks && any_translations())
+		learn_translation_at((u64)READ(sk));
 }
 
 /* For a socket that has no entry. NULL if there is no room. */
@@ -72,26 +107,14 @@ INLINE struct conn *new_conn(struct sock *sk, enum role role, bool listener, u64
 	return conn;
 }
 
-SUBPROGRAM int delete_conn_at(u64 sk)
+OUT_OF_LINE void delete_conn(struct conn *conn, struct sock *sk)
 {
 	struct census *census = map_single(conn_census);
-	struct conn *conn = find_conn((struct sock *)sk);
-
-	if (!census || !conn)
-		return 0;
-
 	bool listener = conn->listener;
 
 	end_attempt(&conn->attempt);
-	if (!map_delete(conns, &sk))
+	if (!map_delete(conns, &sk) && census)
 		add_atomically(entries_of(census, listener), -1);
-	return 0;
-}
-
-/* To fentry the socket is a pointer, which a subprogram cannot take. Read back, it is a number. */
-INLINE void delete_conn(struct sock *sk)
-{
-	delete_conn_at((u64)READ(sk));
 }
 
 INLINE void find_preexisting_owner(struct conn *conn)
@@ -122,15 +145,14 @@ OUT_OF_LINE struct conn *adopt_socket(struct sock *sk, int state, bool accepting
 	bool listener = state == TCP_LISTEN;
 	struct tuple tuple;
 
-	/* Each change of each hidden connection comes here, so the cheapest test goes first. */
-	if (!listener && !ports_wanted(local_port(sk), remote_port(sk)))
+	/* Each hidden connection comes here, so the cheapest test goes first. */
+	if (!listener && hidden_by_ports(sk))
 		return NULL;
 	read_tuple(&tuple, sk);
 	if (!listener && !tuple_wanted(&tuple))
 		return NULL;
 
-	/* A child inherits its listener's backlog; a client has none. */
-	bool server = listener || READ(sk->sk_max_ack_backlog);
+	bool server = listener || role_of(sk) == ROLE_SERVER;
 	u32 inode = inode_of(sk);
 	bool queued = server && !inode && !has_flag(sk, SOCK_DEAD);
 
@@ -161,10 +183,21 @@ INLINE struct conn *find_listener_conn(struct sock *sk)
 	return find_conn(sk) ?: adopt(sk, TCP_LISTEN);
 }
 
+INLINE void add_far_side(struct record *record, const struct conn *conn)
+{
+	record->peer = conn->peer;
+	if (conn->has_translation)
+		record->translated = conn->translated;
+	else
+		record->translated.lport = record->translated.rport = 0;
+}
+
 INLINE void start_record(struct record *record, const struct conn *conn, enum kind kind, u64 now)
 {
 	clear_record(record, now);
+	add_far_side(record, conn);
 	record->conn = conn->number;
+	record->flow = conn->flow;
 	record->id.owner = conn->owner;
 	record->id.tuple = conn->tuple;
 	record->id.outcome.kind = kind;
@@ -188,20 +221,41 @@ INLINE void emit_state(struct record *record, const struct conn *conn, int old, 
 	emit(record);
 }
 
-/* SYN_SENT and SYN_RECV are set before the ports are, so that change is reported here, at the next
- * sight of the socket, with its own time. */
-INLINE void complete_tuple(struct record *record, struct conn *conn, struct sock *sk)
+/* SYN_SENT and SYN_RECV are set before the ports are, so those are read at the next sight of the
+ * socket. Gives whether that is now. */
+INLINE bool learn_tuple(struct conn *conn, struct sock *sk)
 {
-	bool client = conn->role == ROLE_CLIENT;
-
 	if (conn->has_tuple)
-		return;
-	read_tuple(&conn->tuple, sk);
+		return false;
+	read_ends(&conn->tuple, sk);
+	if (!conn->tuple.netns)
+		conn->tuple.netns = netns_of(sk);
 	if (conn->old_port && conn->tuple.lport == conn->old_port && !READ(TCP_SOCK(sk)->segs_out))
 		conn->tuple.lport = 0;
 	conn->has_tuple = true;
+	return true;
+}
+
+/* For an end whose opening was not seen. */
+INLINE void learn_flow(struct conn *conn, struct sock *sk)
+{
+	if (conn->opened && !conn->flow)
+		conn->flow = flow_of_socket(sk, conn->role);
+}
+
+/* It has waited for the ports, and has its own time. */
+INLINE void emit_first_state(struct record *record, const struct conn *conn)
+{
+	bool client = conn->role == ROLE_CLIENT;
+
 	emit_state(record, conn, client ? TCP_CLOSE : TCP_LISTEN,
 		   client ? TCP_SYN_SENT : TCP_SYN_RECV, conn->began_ns, 0);
+}
+
+INLINE void complete_tuple(struct record *record, struct conn *conn, struct sock *sk)
+{
+	if (learn_tuple(conn, sk))
+		emit_first_state(record, conn);
 }
 
 /* Keeps a record until release() finishes it. Gives false if there is no room. */
@@ -250,6 +304,7 @@ INLINE void release(struct record *record, struct conn *conn, struct sock *sk, u
 	if (map_delete(held, &sk)) /* a program on another CPU was quicker */
 		return;
 	conn->holding = false;
+	add_far_side(record, conn);
 	if (outcome->kind == KIND_LISTEN) {
 		outcome->error = error;
 		finish_listen(record, conn, sk);
@@ -284,7 +339,7 @@ INLINE bool count_gap(const struct conn *conn, int state)
 INLINE void forget_conn(struct conn *conn, struct sock *sk)
 {
 	count_gap(conn, TCP_CLOSE);
-	delete_conn(sk);
+	delete_conn(conn, sk);
 }
 
 /* A socket whose end and whose successor's birth were both skipped leaves an entry that is closed,
@@ -296,7 +351,7 @@ INLINE struct conn *find_own_conn(struct sock *sk, int state)
 	if (!conn || conn->state != TCP_CLOSE || state == TCP_CLOSE)
 		return conn;
 	COUNT(gaps);
-	delete_conn(sk);
+	delete_conn(conn, sk);
 	return NULL;
 }
 

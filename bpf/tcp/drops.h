@@ -1,11 +1,13 @@
 /* Packets that this host drops. Each gives a reject, and evidence for its sender if that is here. */
 #pragma once
 #include "evidence.h"
-
-#define CONNTRACK_DROP_DELAY_NS 50000000
+#include "netfilter.h"
+#include "old_sockets.h"
+#include "origins.h"
+#include "peers.h"
+#include "tunnels.h"
 
 DEFINE_EVIDENCE(DROP_INBOUND, 9); /* the packet was dropped after arriving, not on its way out */
-DEFINE_EVIDENCE(CONNTRACK_FULL, 13);
 DEFINE_EVIDENCE(IPV6, 14);
 DEFINE_EVIDENCE(SENT, 24); /* the message left this end, or was about to */
 
@@ -17,14 +19,24 @@ struct destination {
 };
 DEFINE_SECTION(destination, 5);
 
-/* When conntrack last found its table full on this CPU. The packet's drop follows at once. */
-DEFINE_MAP(conntrack_full_ns, PERCPU_ARRAY, 1, u32, u64);
+INLINE u64 flow_of_packet(const struct packet *packet)
+{
+	switch (segment_of(packet)) {
+	case SEGMENT_SYN:
+		return flow_of_attempt(packet->seq);
+	case SEGMENT_SYN_ACK:
+		return flow_of_attempt(packet->ack - 1);
+	default:
+		return 0;
+	}
+}
 
 INLINE void start_packet_record(struct record *record, const struct packet *packet, u64 evidence)
 {
 	struct identity *id = &record->id;
 
 	clear_record(record, bpf_ktime_get_ns());
+	record->flow = flow_of_packet(packet);
 	id->tuple = packet->tuple;
 	id->outcome.segment = segment_of(packet);
 	id->outcome.evidence = evidence | (ip_version(&id->tuple.laddr) == 6 ? EVIDENCE(IPV6) : 0);
@@ -36,8 +48,9 @@ INLINE void start_packet_record(struct record *record, const struct packet *pack
 	destination->port = id->tuple.lport;
 }
 
-/* A dropped SYN or SYN-ACK is a message. A request that had arrived is also a reject. */
-INLINE void report_drop(struct record *record)
+/* A dropped SYN or SYN-ACK is a message. A request that had arrived, or was being forwarded, is also
+ * a reject. */
+INLINE void report_drop(struct record *record, const struct packet *packet)
 {
 	struct outcome *outcome = &record->id.outcome;
 	bool inbound = outcome->evidence & EVIDENCE(DROP_INBOUND);
@@ -45,8 +58,11 @@ INLINE void report_drop(struct record *record)
 
 	outcome->role = server ? ROLE_SERVER : ROLE_CLIENT;
 	outcome->evidence |= EVIDENCE(FAILED) | (inbound ? 0 : EVIDENCE(SENT));
-	if (server && !record->id.owner.flags)
-		listener_owner(&record->id.owner, &record->id.tuple);
+	record->peer.netns = 0;
+	if (outcome->segment == SEGMENT_ACK) /* the last of the handshake, or the first with data */
+		record->flow = flow_of(packet->seq - 1, packet->ack - 1);
+	if (server && inbound)
+		add_origin(slot_of(record));
 	if (kind_wanted(KIND_MESSAGE) && outcome->segment != SEGMENT_ACK) {
 		outcome->kind = KIND_MESSAGE;
 		emit(record);
@@ -57,73 +73,136 @@ INLINE void report_drop(struct record *record)
 	}
 }
 
-INLINE u64 take_conntrack_evidence(void)
+/* A bridge floods copies to hosts that the packet is not for, a close purges its queues, and a
+ * sniffer has a copy. Where a function hook sees a full queue, that has reported it. */
+INLINE bool is_no_loss(u32 reason)
 {
-	u64 *full_ns = map_single(conntrack_full_ns);
-
-	if (!full_ns || !*full_ns)
-		return 0;
-
-	u64 age_ns = bpf_ktime_get_ns() - *full_ns;
-
-	*full_ns = 0;
-	return age_ns < CONNTRACK_DROP_DELAY_NS ? EVIDENCE(CONNTRACK_FULL) : 0;
+	return reason == DROP_REASON(otherhost) || reason == DROP_REASON(queue_purge) ||
+	       reason == DROP_REASON(packet_sock_error) ||
+	       (SETTINGS.tcp.function_hooks && reason == DROP_REASON(tcp_listen_overflow));
 }
 
-INLINE void on_drop(struct record *record, struct sk_buff *skb, u32 reason)
+/* The drops that can go on until an open connection times out. TCP's own are mostly of duplicates,
+ * and a queue's are part of congestion control. */
+INLINE bool explains_timeout(u32 reason)
 {
-	bool by_netfilter = reason == DROP_REASON(netfilter_drop);
-	u64 evidence = by_netfilter ? take_conntrack_evidence() : 0;
-	struct packet packet;
+	return reason == DROP_REASON(netfilter_drop) || reason == DROP_REASON(neigh_failed) ||
+	       reason == DROP_REASON(tc_ingress) || reason == DROP_REASON(tc_egress) ||
+	       reason == DROP_REASON(xdp) || reason == DROP_REASON(bpf_cgroup_egress) ||
+	       reason == DROP_REASON(socket_filter) || reason == DROP_REASON(ip_rpfilter) ||
+	       reason == DROP_REASON(ip_innoroutes) || reason == DROP_REASON(ip_inaddrerrors) ||
+	       reason == DROP_REASON(tcp_listen_overflow);
+}
 
-	/* A bridge floods copies to hosts that the packet is not for, and a close purges its queues. */
-	if (reason == DROP_REASON(otherhost) || reason == DROP_REASON(queue_purge) ||
-	    !read_packet(&packet, skb))
-		return;
-
-	enum segment segment = segment_of(&packet);
-	bool handshake = segment == SEGMENT_SYN || segment == SEGMENT_SYN_ACK;
-	bool explains_timeout = by_netfilter || reason == DROP_REASON(neigh_failed);
-
-	if (!handshake && (segment == SEGMENT_RST || !explains_timeout))
-		return;
-
-	bool inbound = READ(skb->skb_iif);
-	struct sock *sk = READ(skb->sk);
+/* Whether it is a raw or packet socket's own packet, or its copy. */
+INLINE bool is_not_tcps(struct sock *sk, const struct packet *packet)
+{
 	u8 state = state_of(sk);
+	u16 family = READ(sk->__sk_common.skc_family);
 
-	/* TCP frees a duplicate SYN without a reason, and a sniffer's copy is not the packet. */
-	if (inbound && reason == DROP_REASON(not_specified))
-		return;
-	if (sk && state != TCP_NEW_SYN_RECV && state != TCP_TIME_WAIT && !as_tcp(sk))
-		return;
-
-	packet.tuple.netns = netns_of_packet(skb);
-	start_packet_record(record, &packet, evidence | (inbound ? EVIDENCE(DROP_INBOUND) : 0));
-	record->id.outcome.drop_reason = reason;
-	leave_evidence(record, &packet);
-	if (!handshake)
-		return;
-	if (!inbound) {
-		struct conn *conn = find_conn(sk);
-
-		swap_ends(&record->id.tuple);
-		if (conn) {
-			record->conn = conn->number;
-			record->id.owner = conn->owner;
-		}
-	}
-	report_drop(record);
+	if (!family || state == TCP_NEW_SYN_RECV || state == TCP_TIME_WAIT)
+		return false; /* a tap's socket has no family */
+	return packet->tunnelled ? family != AF_INET && family != AF_INET6 : !as_tcp(sk);
 }
 
-/* Conntrack tries to evict only when its table is full, and drops the packet if it cannot. */
-INLINE void on_conntrack_eviction(u8 made_room)
+/* A tunnel or a veth forgets the device that a packet came by. Then it is this namespace's own only
+ * if its socket is here; a SYN-ACK with a cookie has none. */
+INLINE bool came_from_elsewhere(struct sk_buff *skb, const struct packet *packet)
 {
-	u64 *full_ns = map_single(conntrack_full_ns);
+	struct sock *sk = READ(skb->sk);
 
-	if (full_ns && !made_room)
-		*full_ns = bpf_ktime_get_ns();
+	if (READ(skb->skb_iif))
+		return true;
+	if (sk)
+		return net_of(sk) != net_of_packet(skb);
+	return packet->tunnelled || segment_of(packet) != SEGMENT_SYN_ACK;
 }
 
-ON_TRACEPOINT(kfree_skb, WITH_RECORD(on_drop(record, PTR(0), ARG(2))))
-ON_RETURN(early_drop, 2, on_conntrack_eviction(RESULT))
+/* Starts the record of the scratch's packet. Gives false if its drop turns out to be no loss. */
+INLINE bool describe_drop(struct record *record, struct sk_buff *skb, u64 code, u32 reason)
+{
+	struct packet *packet = &scratch_of(record)->packet;
+	struct outcome *outcome = &record->id.outcome;
+	u32 slot = slot_of(record);
+
+	packet->tuple.netns = netns_of_packet(skb);
+	start_packet_record(record, packet, 0);
+	outcome->drop_reason = reason;
+	if (came_from_elsewhere(skb, packet))
+		outcome->evidence |= EVIDENCE(DROP_INBOUND);
+	if (outcome->segment == SEGMENT_SYN && is_refusal_by_old_socket(reason)) {
+		if (has_opened(record->flow))
+			return false; /* a late copy of the socket's own SYN */
+		add_old_socket(record);
+	}
+	if (reason == DROP_REASON(tcp_listen_overflow))
+		outcome->evidence |= EVIDENCE(ACCEPT_QUEUE_FULL);
+	add_drop_site(slot, (u64)skb, code,
+		      reason == DROP_REASON(tc_ingress) || reason == DROP_REASON(xdp));
+	note_if_arrived(slot, (u64)skb);
+	if (reason == DROP_REASON(netfilter_drop))
+		add_filtered_packet(slot, (u64)skb);
+	/* TCP frees a duplicate SYN without a reason. */
+	return reason != DROP_REASON(not_specified) || outcome->hook != HOOK_INPUT || packet->tunnelled;
+}
+
+/* Without a reason, only a drop on the way through is sure to be of the packet's one copy. Any other
+ * is kept as evidence, which shows only if its sender gets no answer. */
+INLINE bool is_sure_loss(const struct outcome *outcome)
+{
+	if (outcome->drop_reason != DROP_REASON(not_specified) ||
+	    !(outcome->evidence & EVIDENCE(DROP_INBOUND)))
+		return true;
+	return outcome->hook == HOOK_FORWARD || outcome->hook == HOOK_POSTROUTING ||
+	       outcome->evidence & (EVIDENCE(HAIRPIN) | EVIDENCE(TUNNELLED) | EVIDENCE(BY_XDP));
+}
+
+INLINE void on_drop(struct record *record, struct sk_buff *skb, u64 code, u32 reason)
+{
+	struct packet *packet = &scratch_of(record)->packet;
+	struct identity *id = &record->id;
+	u64 evidence = 0;
+
+	if (reason == DROP_REASON(netfilter_drop))
+		evidence = take_conntrack_evidence() | take_answer_evidence(skb);
+	if (is_no_loss(reason) || !read_carried_packet(packet, skb))
+		return;
+
+	enum segment segment = segment_of(packet);
+	bool handshake = segment == SEGMENT_SYN || segment == SEGMENT_SYN_ACK;
+
+	if (!handshake && (segment == SEGMENT_RST || !explains_timeout(reason)))
+		return;
+
+	struct sock *sk = READ(skb->sk);
+
+	if (is_not_tcps(sk, packet) || !describe_drop(record, skb, code, reason))
+		return;
+	id->outcome.evidence |= evidence;
+
+	bool inbound = id->outcome.evidence & EVIDENCE(DROP_INBOUND);
+	bool request = segment == SEGMENT_SYN || reason == DROP_REASON(tcp_listen_overflow);
+
+	if (!inbound)
+		swap_ends(&id->tuple);
+	/* A packet that is only passing through is nobody's, whoever listens on its port. */
+	if (inbound ? request && id->outcome.evidence & EVIDENCE(ARRIVED) : segment == SEGMENT_SYN_ACK) {
+		listener_owner(&id->owner, &id->tuple);
+		set_peer(&record->peer, &id->owner, id->tuple.netns);
+	}
+	leave_evidence(record, packet);
+	if (!handshake || !is_sure_loss(&id->outcome))
+		return;
+
+	struct conn *conn = inbound ? NULL : find_conn(sk);
+
+	if (conn) {
+		record->conn = conn->number;
+		id->owner = conn->owner;
+	}
+	if (segment == SEGMENT_SYN && inbound)
+		note_conntrack_origin(slot_of(record), (u64)skb);
+	report_drop(record, packet);
+}
+
+ON_TRACEPOINT(kfree_skb, WITH_RECORD(on_drop(record, PTR(0), ARG(1), ARG(2))))

@@ -23,6 +23,12 @@ struct totals {
 };
 DEFINE_SECTION(totals, 3);
 
+/* How long the connection had been idle when it sent what was never acknowledged. */
+struct silence {
+	u64 before_write_ns;
+};
+DEFINE_SECTION(silence, 18);
+
 INLINE bool fin_queued(int state)
 {
 	return state == TCP_FIN_WAIT1 || state == TCP_FIN_WAIT2 || state == TCP_CLOSING ||
@@ -95,38 +101,64 @@ INLINE u64 evidence_of_failure(const struct totals *totals, struct sock *sk, int
 	return evidence;
 }
 
-INLINE void report_close(struct record *record, struct conn *conn, struct sock *sk, int old, u64 now)
+/* Fills in the outcome and the totals, and gives whether it failed. `conn` may be NULL. */
+INLINE bool judge_ending(struct outcome *outcome, struct totals *totals, const struct conn *conn,
+			 struct sock *sk, int old)
 {
-	struct outcome *outcome = &record->id.outcome;
 	unsigned long flags = READ(sk->__sk_common.skc_flags);
 	bool fin_received = flags >> SOCK_DONE & 1, orphaned = flags >> SOCK_DEAD & 1;
 	int error = READ(sk->sk_err);
 
+	read_totals(totals, sk, old, fin_received);
+	if (!error && !aborted(sk, old, fin_received, orphaned))
+		return false;
+	outcome->error = error;
+	outcome->old_state = old;
+	outcome->evidence |= evidence_of_failure(totals, sk, old);
+	if (!READ(sk->sk_socket))
+		outcome->evidence |= EVIDENCE(ORPHANED) | (orphaned ? 0 : EVIDENCE(NOT_ACCEPTED));
+	if (conn && conn->reset_received) {
+		outcome->evidence |= EVIDENCE(RESET_RECEIVED);
+		if (!totals->unacked_bytes)
+			outcome->evidence &= ~EVIDENCE(UNACKED);
+	} else if (conn && error == ECONNRESET && got_late_data(conn, sk, old)) {
+		outcome->evidence |= EVIDENCE(LATE_DATA);
+	}
+	return true;
+}
+
+/* Adds what may have made the network, and not the peer, end the connection. */
+OUT_OF_LINE void add_path_evidence(struct record *record, struct sock *sk, u64 idle_ns)
+{
+	u64 evidence = record->id.outcome.evidence, now = record->time_ns;
+	bool reset = evidence & EVIDENCE(RESET_RECEIVED);
+	struct fate *fate = find_unheard_drop(sk, reset || evidence & EVIDENCE(UNACKED), now);
+	/* With nothing acknowledged since, this is when the first of what is in flight was sent. */
+	u64 waited_ns = now - READ(TCP_SOCK(sk)->delivered_mstamp) * 1000;
+
+	if (evidence & EVIDENCE(UNACKED) && idle_ns > waited_ns)
+		ADD_SECTION(record, silence)->before_write_ns = idle_ns - waited_ns;
+	/* A reset may answer the packet that was dropped, or come as a full queue has given up. */
+	if (fate &&
+	    (!reset || of_same_packet(fate, now) || fate->evidence & EVIDENCE(ACCEPT_QUEUE_FULL)))
+		add_fate(record, fate);
+}
+
+/* Gives whether it failed. */
+INLINE bool report_close(struct record *record, struct conn *conn, struct sock *sk, int old, u64 now)
+{
+	struct outcome *outcome = &record->id.outcome;
+
 	start_record(record, conn, KIND_CLOSE, now);
 	record->elapsed_ns = since(conn->opened_ns, now);
-
-	struct totals *totals = ADD_SECTION(record, totals);
-
-	read_totals(totals, sk, old, fin_received);
 	if (conn->closer ? conn->closer == CLOSER_LOCAL : !conn->reset_received)
 		outcome->evidence = EVIDENCE(CLOSED_LOCALLY);
 
-	if (error || aborted(sk, old, fin_received, orphaned)) {
-		outcome->error = error;
-		outcome->old_state = old;
-		outcome->evidence |= evidence_of_failure(totals, sk, old);
-		if (!READ(sk->sk_socket))
-			outcome->evidence |=
-				EVIDENCE(ORPHANED) | (orphaned ? 0 : EVIDENCE(NOT_ACCEPTED));
-		if (conn->reset_received) {
-			outcome->evidence |= EVIDENCE(RESET_RECEIVED);
-			if (!totals->unacked_bytes)
-				outcome->evidence &= ~EVIDENCE(UNACKED);
-		} else if (error == ECONNRESET && got_late_data(conn, sk, old)) {
-			outcome->evidence |= EVIDENCE(LATE_DATA);
-		} else if (error) {
-			add_timeout_evidence(record, sk, outcome->evidence & EVIDENCE(UNACKED));
-		}
-	}
+	struct totals *totals = ADD_SECTION(record, totals);
+	bool failed = judge_ending(outcome, totals, conn, sk, old);
+
+	if (outcome->error && !(outcome->evidence & EVIDENCE(LATE_DATA)))
+		add_path_evidence(record, sk, totals->idle_ns);
 	emit(record);
+	return failed;
 }

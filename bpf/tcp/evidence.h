@@ -7,8 +7,8 @@
  * for ARP or neighbour discovery. It is also far less than the time between two SYNs. */
 #define TRANSIT_NS 250000000
 
-DEFINE_EVIDENCE(ICMP, 8);
 DEFINE_EVIDENCE(DROP_OF_REPLY, 10); /* it was the SYN-ACK that was dropped */
+DEFINE_EVIDENCE(ACCEPT_QUEUE_FULL, 11);
 
 /* Drops that do not explain an attempt's failure, as a later SYN got past them. */
 struct earlier_drops {
@@ -24,12 +24,12 @@ INLINE struct fate *fate_of(const struct packet *packet, bool reply, u64 now)
 	struct sender sender = sender_of(packet, reply);
 	struct attempt_key key = { seq, sender.port };
 	struct fate *fate = map_find(awaited, &key);
-	struct sock **last = map_single(last_connect);
+	struct connector *last = map_single(last_connect);
 
 	if (fate || !last)
 		return fate;
 
-	struct sock *sk = *last;
+	struct sock *sk = last->sk;
 	struct conn *conn = READ(TCP_SOCK(sk)->snd_una) == seq ? find_conn(sk) : NULL;
 
 	if (conn && conn->state == TCP_SYN_SENT && sent_by(sk, &sender, now))
@@ -82,6 +82,11 @@ INLINE void leave_evidence(struct record *record, const struct packet *packet)
 		fate->drop_reason = fits ? outcome->drop_reason : 0;
 		fate->length = fits ? record->length : 0;
 		bpf_probe_read_kernel(fate->sections, sizeof(fate->sections), record->sections);
+		fate->hook = outcome->hook;
+		fate->server = record->peer;
+		fate->tuple = packet->tuple;
+		if (!reply)
+			swap_ends(&fate->tuple);
 		add_icmp_error(record, fate);
 	}
 	fate->time_ns = record->time_ns;
@@ -91,6 +96,9 @@ INLINE void leave_evidence(struct record *record, const struct packet *packet)
 INLINE void add_fate(struct record *record, const struct fate *fate)
 {
 	record->id.outcome.evidence |= fate->evidence;
+	record->id.outcome.hook = fate->hook;
+	if (fate->server.netns && !record->peer.netns)
+		record->peer = fate->server;
 	record->id.outcome.drop_reason = fate->drop_reason;
 	bpf_probe_read_kernel(section_at(record, record->length), sizeof(fate->sections),
 			      fate->sections);
@@ -147,6 +155,10 @@ OUT_OF_LINE void add_handshake_evidence(struct record *record, const struct atte
 
 	if (!explains && incomplete)
 		record->id.outcome.evidence |= EVIDENCE(INCOMPLETE);
+	/* A SYN that was dropped shows where NAT had sent it so far. */
+	if (fate && fate->tuple.lport && !record->translated.lport &&
+	    !same_ends(&fate->tuple, &record->id.tuple))
+		record->translated = fate->tuple;
 	if (fate && (explains || incomplete))
 		add_fate(record, fate);
 	else if (fate && fate->drops)
@@ -154,17 +166,52 @@ OUT_OF_LINE void add_handshake_evidence(struct record *record, const struct atte
 			(struct earlier_drops){ fate->drops, fate->drop_reason };
 }
 
-/* Adds a drop of what an open connection sent since its peer was last heard. A retransmission
+/* The last drop of what an open connection has sent since its peer was last heard. A retransmission
  * starts at snd_una, and a keepalive probe one before. */
-INLINE void add_timeout_evidence(struct record *record, struct sock *sk, bool retransmitting)
+INLINE struct fate *find_unheard_drop(struct sock *sk, bool retransmitting, u64 now)
 {
 	u32 silence = (u32)bpf_jiffies64() - READ(TCP_SOCK(sk)->rcv_tstamp) + 1;
-	s64 heard_ns = record->time_ns - jiffies_to_ns(silence) - TRANSIT_NS;
-	struct fate *fate = find_stray(sk, READ(TCP_SOCK(sk)->snd_una) - !retransmitting,
-				       heard_ns > 0 ? heard_ns : 0);
+	s64 heard_ns = now - jiffies_to_ns(silence) - TRANSIT_NS;
 
-	if (fate)
+	return find_stray(sk, READ(TCP_SOCK(sk)->snd_una) - !retransmitting,
+			  heard_ns > 0 ? heard_ns : 0);
+}
+
+/* For a server whose SYN-ACK was sent again: the drop of the client's last ACK, or of the SYN-ACK. */
+OUT_OF_LINE void add_late_accept_evidence(struct record *record, struct sock *sk)
+{
+	u32 seq = peer_isn(sk), next = seq + 1;
+	struct fate *fate = map_find(strays, &next) ?: map_find(strays, &seq);
+
+	/* A drop on the client's side of NAT has another port, and could as well be a stranger's. */
+	if (fate && fate->drops && fate->sender.port == record->id.tuple.rport)
 		add_fate(record, fate);
+}
+
+/* An ICMP error that comes while connect() still holds the socket does not end the attempt. IPv4
+ * queues it, which wakes a poll, and the application takes its errno with SO_ERROR. */
+OUT_OF_LINE void add_queued_icmp_error(struct record *record, struct sock *sk)
+{
+	struct sk_buff *skb = READ(sk->sk_error_queue.qlen) ? READ(sk->sk_error_queue.prev) : NULL;
+	struct sock_extended_err *error = &((struct sock_exterr_skb *)&skb->cb)->ee;
+	struct tcp_header *quoted = (void *)READ(skb->data);
+	struct outcome *outcome = &record->id.outcome;
+	bool untaken = READ(sk->sk_err_soft);
+	u8 origin = READ(error->ee_origin);
+
+	if (outcome->evidence & EVIDENCE(RESET_RECEIVED))
+		return;
+	if (untaken && !outcome->error)
+		outcome->evidence |= EVIDENCE(ICMP);
+	if ((origin != SO_EE_ORIGIN_ICMP && origin != SO_EE_ORIGIN_ICMP6) ||
+	    __builtin_bswap32(READ(quoted->seq)) != own_isn(sk, ROLE_CLIENT))
+		return;
+	if (!outcome->error && !untaken)
+		outcome->error = READ(error->ee_errno);
+	outcome->evidence |= EVIDENCE(ICMP);
+	read_ip_header(&scratch_of(record)->tuple, network_header(skb));
+	*ADD_SECTION(record, icmp_error) = (struct icmp_error){
+		scratch_of(record)->tuple.raddr, READ(error->ee_type), READ(error->ee_code) };
 }
 
 INLINE void note_icmp(const struct packet *offender, u8 type, u8 code, const struct address *sender)
@@ -181,7 +228,7 @@ INLINE void note_icmp(const struct packet *offender, u8 type, u8 code, const str
 	if (!of_same_packet(fate, now)) {
 		fate->evidence = 0;
 		fate->drop_reason = 0;
-		fate->length = 0;
+		fate->length = fate->hook = fate->server.netns = fate->tuple.lport = 0;
 		ZERO(fate->icmp);
 	}
 	fate->time_ns = now;

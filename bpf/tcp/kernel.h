@@ -4,6 +4,7 @@
 
 #ifdef ENGINE_BCC
 
+#include <linux/errqueue.h>
 #include <linux/tcp.h>
 #include <net/dst.h>
 #include <net/sock.h>
@@ -27,7 +28,9 @@ enum tcp_state {
 EXPORT(enum, tcp_state);
 enum sock_flags { SOCK_DEAD, SOCK_DONE, SOCK_KEEPOPEN = 3, SOCK_LINGER, SOCK_RCU_FREE };
 enum { RCV_SHUTDOWN = 1, SHUTDOWN_MASK = 3 };
-enum { IPPROTO_TCP = 6, IPPROTO_MPTCP = 262 };
+enum { IPPROTO_IPIP = 4, IPPROTO_TCP = 6, IPPROTO_UDP = 17, IPPROTO_IPV6 = 41, IPPROTO_GRE = 47 };
+enum { IPPROTO_MPTCP = 262 };
+enum { SO_EE_ORIGIN_ICMP = 2, SO_EE_ORIGIN_ICMP6 };
 enum { ETH_P_IP = 0x0800, ETH_P_IPV6 = 0x86dd };
 enum { SOCK_STREAM = 1, SS_UNCONNECTED = 1, O_NONBLOCK = 04000 };
 enum { S_IFMT = 0170000, S_IFSOCK = 0140000 };
@@ -47,11 +50,9 @@ enum {
 
 struct list_head { struct list_head *next; };
 struct in6_addr { u32 words[4]; };
-struct hlist_node { struct hlist_node **pprev; };
+struct sk_buff_head { struct sk_buff *prev; u32 qlen; };
 
 struct sock_common {
-	u32 skc_daddr;
-	u32 skc_rcv_saddr;
 	u16 skc_dport;
 	u16 skc_num;
 	u16 skc_family;
@@ -70,6 +71,9 @@ struct sock {
 	u8 sk_shutdown;
 	unsigned long sk_lingertime;
 	int sk_err;
+	int sk_err_soft;
+	struct sk_buff_head sk_error_queue;
+	kuid_t sk_uid;
 	u32 sk_ack_backlog;
 	u32 sk_max_ack_backlog;
 	struct socket *sk_socket;
@@ -79,7 +83,8 @@ struct socket { socket_state state; struct file *file; struct sock *sk; };
 struct socket_alloc { struct inode vfs_inode; };
 struct inet_sock { u16 inet_sport; };
 struct request_sock { u8 num_retrans; };
-struct request_sock_queue { atomic_t qlen; };
+struct tcp_request_sock { u32 rcv_isn; };
+struct request_sock_queue { u8 rskq_defer_accept; atomic_t qlen; };
 struct inet_connection_sock {
 	struct request_sock_queue icsk_accept_queue;
 	void *icsk_ulp_data;
@@ -91,6 +96,7 @@ struct tcp_sock {
 	u64 bytes_acked;
 	u64 bytes_retrans;
 	u64 tcp_wstamp_ns;
+	u64 delivered_mstamp;
 	u32 segs_out;
 	u32 data_segs_in;
 	u32 rcv_nxt;
@@ -113,15 +119,22 @@ struct mptcp_sock { struct sock *first; };
 struct net___port_pair { struct { struct { int range[2]; } ip_local_ports; } ipv4; };
 struct net___port_word { struct { struct { u32 range; } ip_local_ports; } ipv4; };
 
-struct dst_entry { struct net_device *dev; };
+struct sock_extended_err { u32 ee_errno; u8 ee_origin; u8 ee_type; u8 ee_code; };
+struct sock_exterr_skb { struct sock_extended_err ee; };
+
+struct dst_entry { struct net_device *dev; u16 flags; };
 struct sk_buff {
 	struct net_device *dev;
 	struct sock *sk;
 	unsigned long _skb_refdst;
+	unsigned long _nfct;
+	char cb[48];
 	int skb_iif;
+	u32 mark;
 	u16 protocol;
 	u16 transport_header;
 	u16 network_header;
+	u16 mac_header;
 	u32 tail;
 	u8 *head;
 	u8 *data;

@@ -1,7 +1,6 @@
 /* Resets, and handshake segments that are sent again. */
 #pragma once
-#include "drops.h"
-#include "endings.h"
+#include "testimonies.h"
 
 INLINE void emit_message(struct record *record, enum segment segment, u64 evidence, u32 retries)
 {
@@ -35,6 +34,11 @@ INLINE void on_retransmit(struct record *record, struct sock *sk)
 	u32 retries = READ(TCP_SOCK(sk)->total_retrans);
 
 	conn->attempt.retries_seen = retries;
+	conn->flow = flow_of_attempt(own_isn(sk, ROLE_CLIENT));
+	if (learn_tuple(conn, sk)) {
+		learn_translation(sk);
+		emit_first_state(record, conn);
+	}
 	report_message(record, conn, sk, SEGMENT_SYN, EVIDENCE(SENT), retries);
 	await_evidence(&conn->attempt, sk, conn->began_ns);
 }
@@ -44,9 +48,10 @@ INLINE void on_syn_ack_resent(struct record *record, struct request_sock *reques
 	struct sock *sk = (struct sock *)request;
 
 	clear_record(record, bpf_ktime_get_ns());
-	read_common_tuple(&record->id.tuple, sk);
-	record->id.tuple.lport = READ(sk->__sk_common.skc_num);
+	read_common_ends(&record->id.tuple, sk);
+	record->id.tuple.netns = netns_of(sk);
 	record->id.outcome.role = ROLE_SERVER;
+	record->flow = flow_of_attempt(READ(((struct tcp_request_sock *)request)->rcv_isn));
 	listener_owner(&record->id.owner, &record->id.tuple);
 	emit_message(record, SEGMENT_SYN_ACK, EVIDENCE(SENT), READ(request->num_retrans) + 1);
 }
@@ -59,6 +64,9 @@ INLINE void on_reset_received(struct record *record, struct sock *sk)
 	if (!conn || got_late_data(conn, sk, state))
 		return;
 	conn->reset_received = true;
+	learn_flow(conn, sk);
+	if (state == TCP_SYN_SENT)
+		conn->flow = flow_of_attempt(own_isn(sk, ROLE_CLIENT));
 	report_message(record, conn, sk, SEGMENT_RST, 0, 0);
 }
 
@@ -85,6 +93,7 @@ INLINE void on_reset_sent(struct record *record, struct sock *sk, struct sk_buff
 			record->id.owner = conn->owner;
 			record->id.outcome.role = conn->role;
 			record->conn = conn->tuple.rport ? conn->number : 0;
+			record->flow = record->flow ?: conn->flow;
 		}
 	}
 	emit_message(record, SEGMENT_RST, EVIDENCE(SENT), 0);

@@ -2,7 +2,6 @@
 #pragma once
 #include "drops.h"
 
-DEFINE_EVIDENCE(ACCEPT_QUEUE_FULL, 11);
 DEFINE_EVIDENCE(SYN_QUEUE_FULL, 12);
 
 struct full_queue {
@@ -29,18 +28,21 @@ INLINE u32 count_half_open(struct sock *listener)
 INLINE void report_full_queue(struct record *record, struct sock *listener, struct sk_buff *skb,
 			      u64 evidence)
 {
-	struct packet packet;
+	struct packet *packet = &scratch_of(record)->packet;
 
-	if (!read_packet(&packet, skb))
+	if (!read_packet(packet, skb))
 		return;
 
 	struct conn *conn = find_listener_conn(listener);
 	struct net *net = net_of(listener);
 
-	packet.tuple.netns = netns_number(net);
-	start_packet_record(record, &packet, evidence | EVIDENCE(DROP_INBOUND));
+	packet->tuple.netns = netns_number(net);
+	packet->tunnelled = false;
+	start_packet_record(record, packet, evidence | EVIDENCE(DROP_INBOUND));
+	add_drop_site(slot_of(record), (u64)READ(skb), 0, false);
 	if (conn)
 		record->id.owner = conn->owner;
+	set_peer(&record->peer, &record->id.owner, packet->tuple.netns);
 
 	struct full_queue *queue = ADD_SECTION(record, full_queue);
 
@@ -48,9 +50,8 @@ INLINE void report_full_queue(struct record *record, struct sock *listener, stru
 							      READ(listener->sk_ack_backlog);
 	queue->limit = READ(listener->sk_max_ack_backlog);
 	queue->somaxconn = READ(net->core.sysctl_somaxconn);
-	if (record->id.outcome.segment == SEGMENT_SYN)
-		leave_evidence(record, &packet);
-	report_drop(record);
+	leave_evidence(record, packet);
+	report_drop(record, packet);
 }
 
 /* With cookies on, a full SYN queue turns nothing away. Kernels differ on where "full" starts, so

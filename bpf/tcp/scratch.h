@@ -1,6 +1,6 @@
 /* Where a program builds its record, which is too large for the BPF stack. */
 #pragma once
-#include "records.h"
+#include "packets.h"
 
 /* One program can interrupt another on a CPU, so each has a slot of its own. Before Linux 6.1 a
  * tracepoint's program can also interrupt itself, and then takes the spare. */
@@ -19,7 +19,11 @@ struct scratch {
 	struct record record;
 	u8 margin[LARGEST_SECTION_BYTES]; /* the verifier assumes that any section may come last */
 	struct tally_key key;
+	/* A subprogram takes only numbers, and has little stack, so it finds these here. */
+	struct packet packet;
+	struct tuple tuple, other_tuple;
 	u32 slot;
+	u32 outbox_length;
 	volatile u32 busy;
 };
 DEFINE_MAP(scratches, PERCPU_ARRAY, SCRATCH_SLOTS, u32, struct scratch);
@@ -42,8 +46,20 @@ INLINE struct scratch *take_scratch(u32 slot)
 	return scratch;
 }
 
-/* For an entry point: runs the statement with a `record` to fill. Each use takes a slot. */
-#define WITH_RECORD(...)                                                      \
+/* For a record that WITH_RECORD gave. */
+INLINE struct scratch *scratch_of(struct record *record)
+{
+	return (struct scratch *)record;
+}
+
+INLINE u32 slot_of(struct record *record)
+{
+	return scratch_of(record)->slot;
+}
+
+/* For an entry point: runs the statement with a `record` to fill. Each use takes a slot. The
+ * statement may emit at most `most` records: see output.h. */
+#define WITH_RECORDS(most, ...)                                               \
 	({                                                                    \
 		enum { slot_ = __COUNTER__ - SLOT_ORIGIN };                   \
 		_Static_assert(slot_ < SCRATCH_SLOTS, "raise SCRATCH_SLOTS"); \
@@ -51,7 +67,9 @@ INLINE struct scratch *take_scratch(u32 slot)
 		if (scratch_) {                                               \
 			struct record *record = &scratch_->record;            \
 			__VA_ARGS__;                                          \
+			empty_outbox(scratch_, most);                         \
 			asm volatile("" ::: "memory");                        \
 			scratch_->busy = false;                               \
 		}                                                             \
 	})
+#define WITH_RECORD(...) WITH_RECORDS(3, __VA_ARGS__)

@@ -11,6 +11,19 @@ struct drop_reasons {
 	u32 otherhost;
 	u32 queue_purge;
 	u32 cpu_backlog;
+	u32 packet_sock_error;
+	u32 tc_ingress;
+	u32 tc_egress;
+	u32 xdp;
+	u32 bpf_cgroup_egress;
+	u32 socket_filter;
+	u32 ip_rpfilter;
+	u32 ip_innoroutes;
+	u32 ip_inaddrerrors;
+	u32 tcp_listen_overflow;
+	u32 tcp_invalid_syn;
+	u32 tcp_rfc7323_paws;
+	u32 tcp_rfc7323_tw_paws;
 };
 
 struct tcp_settings {
@@ -20,6 +33,7 @@ struct tcp_settings {
 	u32 max_ports; /* for metrics, how many ports are counted by number; otherwise 0 */
 	s32 canary;    /* the bad argument by which the tracer marks calls of its own */
 	u8 call_hooks; /* something sees the socket calls return */
+	u8 function_hooks;
 	u8 phases;
 	u8 counting;   /* events are counted in a table, and not sent to the ring */
 	u8 timing;     /* their durations are counted too */

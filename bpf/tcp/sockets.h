@@ -41,32 +41,57 @@ INLINE u16 local_port(struct sock *sk)
 	return __builtin_bswap16(READ(((struct inet_sock *)sk)->inet_sport));
 }
 
-INLINE u16 remote_port(struct sock *sk)
+/* The start of struct sock_common, which is the same in every kernel. One read is far cheaper than
+ * one for each field. */
+struct socket_head {
+	u32 daddr, saddr, hash;
+	u16 dport, num, family;
+};
+
+INLINE bool hidden_by_ports(struct sock *sk)
 {
-	return __builtin_bswap16(READ(sk->__sk_common.skc_dport));
+	struct {
+		u16 dport, num;
+	} ports;
+
+	if (!(SETTINGS.filters & PORT_FILTERS))
+		return false;
+	bpf_probe_read_kernel(&ports, sizeof(ports), (void *)sk + OFFSET(struct socket_head, dport));
+
+	u16 lport = ports.num ?: local_port(sk), rport = __builtin_bswap16(ports.dport);
+
+	return !ports_wanted(lport, rport, lport, rport);
 }
 
-/* Also for a request or a TIME_WAIT socket. */
-INLINE void read_common_tuple(struct tuple *tuple, struct sock *sk)
+/* All but the namespace, also for a request or a TIME_WAIT socket. */
+INLINE void read_common_ends(struct tuple *tuple, struct sock *sk)
 {
-	if (READ(sk->__sk_common.skc_family) == AF_INET6 &&
-	    FIELD_EXISTS(sk->__sk_common.skc_v6_daddr)) {
+	struct socket_head head;
+
+	bpf_probe_read_kernel(&head, sizeof(head), sk);
+	tuple->laddr = ipv4_address(head.saddr);
+	tuple->raddr = ipv4_address(head.daddr);
+	tuple->lport = head.num;
+	tuple->rport = __builtin_bswap16(head.dport);
+	if (head.family == AF_INET6 && FIELD_EXISTS(sk->__sk_common.skc_v6_daddr)) {
 		READ_INTO(tuple->laddr, sk->__sk_common.skc_v6_rcv_saddr);
 		READ_INTO(tuple->raddr, sk->__sk_common.skc_v6_daddr);
-	} else {
-		tuple->laddr = ipv4_address(READ(sk->__sk_common.skc_rcv_saddr));
-		tuple->raddr = ipv4_address(READ(sk->__sk_common.skc_daddr));
 	}
-	tuple->netns = netns_of(sk);
-	tuple->rport = remote_port(sk);
 	if (!tuple->rport)
 		tuple->raddr = unknown_address();
 }
 
+INLINE void read_ends(struct tuple *tuple, struct sock *sk)
+{
+	read_common_ends(tuple, sk);
+	if (!tuple->lport)
+		tuple->lport = local_port(sk);
+}
+
 INLINE void read_tuple(struct tuple *tuple, struct sock *sk)
 {
-	read_common_tuple(tuple, sk);
-	tuple->lport = local_port(sk);
+	read_ends(tuple, sk);
+	tuple->netns = netns_of(sk);
 }
 
 /* 0 for a socket that no one has accepted, or that its owner has closed. */
@@ -112,6 +137,12 @@ INLINE struct sock *listener_of_clone(struct sock *child)
 	struct sock *listener = (void *)READ(list->next) - ((void *)list - (void *)child);
 
 	return listener != child && state_of(listener) == TCP_LISTEN ? listener : NULL;
+}
+
+/* A child inherits its listener's backlog; a client has none. */
+INLINE enum role role_of(struct sock *sk)
+{
+	return READ(sk->sk_max_ack_backlog) ? ROLE_SERVER : ROLE_CLIENT;
 }
 
 INLINE bool accept_queue_full(struct sock *listener)

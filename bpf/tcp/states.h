@@ -1,13 +1,7 @@
-/* The state machine: births, a connect's outcome, accepts and closes. */
+/* The state machine: births, and which change gives which event. */
 #pragma once
-#include "endings.h"
-
-/* The ports from which the kernel chooses: net.ipv4.ip_local_port_range. */
-struct port_range {
-	u16 lowest;
-	u16 highest;
-};
-DEFINE_SECTION(port_range, 7);
+#include "openings.h"
+#include "testimonies.h"
 
 struct listen_call {
 	u32 backlog;
@@ -44,6 +38,7 @@ INLINE void begin_connect(struct record *record, struct sock *sk, u64 now)
 {
 	struct owner *owner = &record->id.owner;
 
+	note_connector(sk);
 	if (!in_wanted_netns(sk))
 		return;
 	find_caller(owner, sk);
@@ -57,7 +52,7 @@ INLINE void begin_connect(struct record *record, struct sock *sk, u64 now)
 	conn->state = TCP_SYN_SENT;
 	conn->owner = *owner;
 	conn->old_port = READ(sk->__sk_common.skc_num) ? 0 : local_port(sk);
-	begin_attempt(&conn->attempt, sk);
+	conn->attempt.strays_before = count_strays();
 }
 
 /* Without call hooks, a listen is held until Python asks for it, and thousands may come first. */
@@ -100,7 +95,10 @@ INLINE void begin_child(struct record *record, struct sock *sk, u64 now)
 {
 	struct sock *listener = listener_of_clone(sk);
 	struct conn *parent = listener ? find_listener_conn(listener) : NULL;
+	struct birth *birth = map_single(last_birth);
 
+	if (birth)
+		*birth = (struct birth){ sk, listener };
 	if (parent)
 		release(record, parent, listener, 0, 0);
 	if (!in_wanted_netns(listener ?: sk))
@@ -117,6 +115,7 @@ INLINE void begin_child(struct record *record, struct sock *sk, u64 now)
 		if (!parent->owner.flags)
 			find_preexisting_owner(parent); /* adopted before Python had read /proc */
 		conn->owner = parent->owner;
+		conn->tuple.netns = parent->tuple.netns;
 	}
 }
 
@@ -132,79 +131,6 @@ INLINE void end_listen(struct record *record, struct conn *conn, struct sock *sk
 	record->elapsed_ns = since(conn->opened_ns, now);
 	record->id.outcome.evidence = EVIDENCE(CLOSED_LOCALLY);
 	emit(record);
-}
-
-INLINE void add_port_range(struct record *record, struct sock *sk)
-{
-	u32 range = local_port_range(net_of(sk));
-
-	*ADD_SECTION(record, port_range) = (struct port_range){ range, range >> 16 };
-}
-
-/* The kernel gave up before sending a SYN, and has not chosen the errno yet. */
-INLINE void note_unsent_connect(struct record *record, struct sock *sk)
-{
-	record->elapsed_ns = 0;
-	record->id.outcome.evidence |= EVIDENCE(AT_ONCE) | EVIDENCE(PORT_SOUGHT);
-	if (!record->id.tuple.lport)
-		record->id.outcome.evidence |= EVIDENCE(NO_PORT);
-	add_port_range(record, sk);
-}
-
-/* For a socket that leaves SYN_SENT. One that connect() has returned from has moved on. */
-INLINE bool in_connect_call(struct sock *sk)
-{
-	struct socket *socket = READ(sk->sk_socket);
-
-	return (int)READ(socket->state) == SS_UNCONNECTED && !READ(sk->sk_shutdown);
-}
-
-INLINE void report_connect(struct record *record, struct conn *conn, struct sock *sk, bool failed,
-			   u64 now)
-{
-	struct outcome *outcome = &record->id.outcome;
-	u32 retries = READ(TCP_SOCK(sk)->total_retrans);
-	struct setup *setup = find_setup(sk);
-	bool wait_for_return = setup && setup->caller_waits;
-	bool unsent = failed && !READ(TCP_SOCK(sk)->segs_out);
-
-	/* Fast Open lets connect() return with nothing sent. Closed then, it has made no attempt. */
-	if (!kind_wanted(KIND_CONNECT) || (unsent && !in_connect_call(sk)))
-		return;
-	start_record(record, conn, KIND_CONNECT, now);
-	record->elapsed_ns = since(conn->began_ns, now);
-	add_retries(record, retries);
-	if (failed) {
-		outcome->evidence |= EVIDENCE(FAILED);
-		if (conn->reset_received)
-			outcome->evidence |= EVIDENCE(RESET_RECEIVED);
-		outcome->error = unsent ? 0 : READ(sk->sk_err); /* only a SYN clears an old one */
-	}
-	if (unsent) {
-		note_unsent_connect(record, sk);
-		wait_for_return = SETTINGS.tcp.call_hooks;
-	} else if (failed || retries) {
-		add_handshake_evidence(record, &conn->attempt, sk, retries);
-	}
-
-	if (wait_for_return && hold(record, conn, sk))
-		return;
-	finish_setup(record, sk, 0);
-	emit(record);
-}
-
-/* Whether the caller is the one to report the accept. Two that ask at the same instant may both
- * be refused, which is counted. */
-INLINE bool claim_accept(struct conn *conn)
-{
-	if (conn->accepts)
-		return false;
-
-	u64 turn = add_one(&conn->accepts);
-
-	if (!turn)
-		COUNT(gaps);
-	return turn == 1;
 }
 
 /* Without call hooks the end of the handshake stands for the accept. With them, one that they
@@ -223,7 +149,8 @@ INLINE bool accept_implied(struct conn *conn, struct sock *sk, int new, bool ope
 	return new == TCP_CLOSE && conn->had_owner;
 }
 
-INLINE void advance(struct record *record, struct conn *conn, struct sock *sk, int old, int new)
+/* Gives whether it has ended, and may have failed. */
+INLINE bool advance(struct record *record, struct conn *conn, struct sock *sk, int old, int new)
 {
 	/* Two ends that connect to each other at once both pass through SYN_RECV. */
 	bool opening = !conn->opened && new != TCP_SYN_RECV;
@@ -232,8 +159,18 @@ INLINE void advance(struct record *record, struct conn *conn, struct sock *sk, i
 
 	if (!conn->began_ns && !conn->owner.flags && conn->inode)
 		find_preexisting_owner(conn); /* adopted before Python had read /proc */
-	complete_tuple(record, conn, sk);
-	emit_state(record, conn, old, new, now, since(conn->changed_ns, now));
+
+	bool first_sight = learn_tuple(conn, sk);
+	u64 elapsed_ns = since(conn->changed_ns, now);
+
+	if (opening)
+		identify(record, conn, sk, new == TCP_CLOSE);
+	learn_flow(conn, sk);
+	if (opening && conn->role == ROLE_SERVER)
+		elapsed_ns = time_server_handshake(conn, sk);
+	if (first_sight)
+		emit_first_state(record, conn);
+	emit_state(record, conn, old, new, now, elapsed_ns);
 	conn->changed_ns = now;
 	note_closer(conn, sk, old, new);
 
@@ -246,19 +183,32 @@ INLINE void advance(struct record *record, struct conn *conn, struct sock *sk, i
 		conn->opened_ns = now;
 	}
 	if (conn->opened && kind_wanted(KIND_ACCEPT) && accept_implied(conn, sk, new, opening) &&
-	    claim_accept(conn)) {
-		start_record(record, conn, KIND_ACCEPT, conn->opened_ns);
-		emit(record);
-	}
-	if (conn->opened && new == TCP_CLOSE && kind_wanted(KIND_CLOSE))
-		report_close(record, conn, sk, old, now);
+	    claim_accept(conn))
+		report_accept(record, conn, sk, conn->opened_ns, 0);
+	if (new == TCP_CLOSE && conn->opened && kind_wanted(KIND_CLOSE))
+		return report_close(record, conn, sk, old, now);
+	if (new == TCP_CLOSE)
+		return conn->opened && may_have_failed(sk, old);
+	if (!opening)
+		return false;
 
-	/* Only now are the ports known, by which the filters may hide it. Where a call hook will see
-	 * the accept, it may yet get another owner. */
-	if (opening && new != TCP_CLOSE && !conn->holding &&
-	    (!tuple_wanted(&conn->tuple) ||
-	     (!SETTINGS.tcp.call_hooks && conn->began_ns && owner_hides(&conn->owner, conn->tuple.netns))))
-		delete_conn(sk);
+	bool hidden = hidden_once_open(conn);
+
+	if (conn->role == ROLE_CLIENT)
+		await_server(sk, conn->flow, hidden ? conn : NULL);
+	if (hidden)
+		delete_conn(conn, sk);
+	return false;
+}
+
+/* A socket that the filters hide may be the other end of one that they show. Gives as advance(). */
+INLINE bool advance_hidden(struct record *record, struct sock *sk, int old, int new)
+{
+	if (old == TCP_SYN_SENT && new == TCP_ESTABLISHED)
+		await_server(sk, flow_of_opening_client(sk), NULL);
+	if (old == TCP_SYN_RECV && new == TCP_ESTABLISHED)
+		server_opened(record, sk, flow_of_socket(sk, ROLE_SERVER));
+	return new == TCP_CLOSE && old != TCP_SYN_SENT && old != TCP_LISTEN && may_have_failed(sk, old);
 }
 
 /* After a gap, the time in the old state is unknown, and the handshake may be long over. */
@@ -280,6 +230,10 @@ INLINE void on_state_change(struct record *record, struct sock *sk, int old, int
 	bool cloned = old == TCP_LISTEN && new == TCP_SYN_RECV;
 	bool born = cloned || new == TCP_SYN_SENT || new == TCP_LISTEN;
 	struct conn *conn = find_own_conn(sk, cloned ? TCP_CLOSE : old);
+
+	/* Only the opening and the end of a hidden socket can matter to another. */
+	if (!conn && !born && new != TCP_ESTABLISHED && new != TCP_CLOSE && hidden_by_ports(sk))
+		return;
 
 	/* MPTCP's own socket changes state too; its subflows are the connections. An entry that
 	 * knows the old state is a TCP socket's, which saves asking. */
@@ -305,12 +259,15 @@ INLINE void on_state_change(struct record *record, struct sock *sk, int old, int
 		begin_connect(record, sk, bpf_ktime_get_ns());
 	} else if (new == TCP_LISTEN) {
 		begin_listen(record, sk, bpf_ktime_get_ns());
-	} else if (conn || (conn = adopt(sk, old))) {
-		follow_state(conn, old, new);
-		if (old == TCP_LISTEN)
+	} else {
+		conn = conn ?: adopt(sk, old);
+		if (conn)
+			follow_state(conn, old, new);
+		if (conn && old == TCP_LISTEN)
 			end_listen(record, conn, sk, bpf_ktime_get_ns());
-		else
-			advance(record, conn, sk, old, new);
+		else if (conn ? advance(record, conn, sk, old, new) :
+				advance_hidden(record, sk, old, new))
+			testify(slot_of(record), (u64)sk, old);
 	}
 }
 
@@ -341,7 +298,7 @@ INLINE bool change_was_skipped(struct sock *sk, int new)
 	return true;
 }
 
-ON_TRACEPOINT(inet_sock_set_state, WITH_RECORD(on_state_change(record, PTR(0), ARG(1), ARG(2)));
-	      swap_last_change(ARG(0) + (int)ARG(2)))
-ON_TRACEPOINT(skipped_inet_sock_set_state, if (change_was_skipped(PTR(0), ARG(2)))
-	      WITH_RECORD(on_state_change(record, PTR(0), ARG(1), ARG(2))))
+#define HANDLE_STATE_CHANGE WITH_RECORDS(OUTBOX_RECORDS, on_state_change(record, PTR(0), ARG(1), ARG(2)))
+
+ON_TRACEPOINT(inet_sock_set_state, HANDLE_STATE_CHANGE; swap_last_change(ARG(0) + (int)ARG(2)))
+ON_TRACEPOINT(skipped_inet_sock_set_state, if (change_was_skipped(PTR(0), ARG(2))) HANDLE_STATE_CHANGE)

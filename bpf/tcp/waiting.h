@@ -4,7 +4,7 @@
 #pragma once
 #include "senders.h"
 
-#define FATE_SECTIONS_BYTES 96
+#define FATE_SECTIONS_BYTES 248
 #define STRAYS_KEPT (1 << 13)
 
 struct icmp_error {
@@ -22,6 +22,9 @@ struct fate {
 	u32 drops;
 	struct sender sender; /* only in a stray */
 	struct icmp_error icmp;
+	u8 hook;
+	struct peer server; /* its listener's owner, if the packet had got that far */
+	struct tuple tuple; /* the packet's, as the socket would see it; its ports are 0 for none */
 	u32 length;
 	u8 sections[FATE_SECTIONS_BYTES]; /* those of the drop's own record */
 };
@@ -48,9 +51,35 @@ DEFINE_MAP(awaited_sockets, HASH, 1 << 16, u32, struct sock *);
 /* By sequence number, the packets whose sender is not known yet. Most come from other hosts. */
 DEFINE_MAP(strays, LRU_HASH, STRAYS_KEPT, u32, struct fate);
 DEFINE_MAP(strays_made, ARRAY, 1, u32, u64);
-/* The socket that last began to connect on this CPU. It had no sequence number yet, but its first
- * SYN usually meets its fate before the CPU does anything else. */
-DEFINE_MAP(last_connect, PERCPU_ARRAY, 1, u32, struct sock *);
+
+/* A socket and the thread that connected it, from which its owner can be read if it has no entry. */
+struct connector {
+	struct sock *sk;
+	struct task_struct *thread;
+	u32 tid;
+};
+/* The socket that last began to connect on this CPU, whatever the filters say. It had no sequence
+ * number yet, but its first SYN usually meets its fate before the CPU does anything else. */
+DEFINE_MAP(last_connect, PERCPU_ARRAY, 1, u32, struct connector);
+
+INLINE void note_connector(struct sock *sk)
+{
+	struct connector *last = map_single(last_connect);
+
+	if (last)
+		*last = (struct connector){ sk, running_task(), bpf_get_current_pid_tgid() };
+}
+
+INLINE void connector_owner(struct owner *owner, const struct connector *connector)
+{
+	struct task_struct *thread = connector->thread;
+
+	/* The thread may have exited, and its memory become another's. */
+	if (thread && (u32)READ(thread->pid) == connector->tid)
+		task_owner(owner, thread, cgroup_of(thread));
+	else
+		ZERO(*owner);
+}
 
 INLINE u32 count_strays(void)
 {
@@ -86,15 +115,6 @@ INLINE struct fate *find_or_make_stray(u32 seq, struct sender sender)
 INLINE bool strays_may_be_gone(const struct attempt *attempt)
 {
 	return count_strays() - attempt->strays_before > STRAYS_KEPT / 2;
-}
-
-INLINE void begin_attempt(struct attempt *attempt, struct sock *sk)
-{
-	struct sock **last = map_single(last_connect);
-
-	attempt->strays_before = count_strays();
-	if (last)
-		*last = sk;
 }
 
 /* Gives the attempt's own entry, which it makes if need be. NULL if there is no room. */

@@ -13,7 +13,7 @@ from cmtrace.model.text import wrapped
 @click.command(cls=Command, context_settings={"ignore_unknown_options": True})
 @click.argument("what", nargs=-1, shell_complete=options.completing(CAUSES))
 def explain(what: tuple[str, ...]) -> None:
-    """Explain a cause, errno, state or reject reason.
+    """Explain a cause, errno, state, or drop or reject reason.
 
     It says what the word means, and what to check. Alone, it lists the causes.
 
@@ -21,10 +21,12 @@ def explain(what: tuple[str, ...]) -> None:
     Examples:
       cmtrace explain no_listener
       cmtrace explain ECONNREFUSED
+      cmtrace explain IP_INHDR
       cmtrace explain rej 28
     """
     from difflib import get_close_matches
 
+    from cmtrace.drops import DROPS, PREFIX
     from cmtrace.guide.explain import lookup
 
     output, asked = Output(), " ".join(what)
@@ -34,8 +36,9 @@ def explain(what: tuple[str, ...]) -> None:
         return
     if not (entries := lookup(asked)):
         close = get_close_matches(asked.lower(), CAUSES, n=1)
+        close = close or get_close_matches(asked.upper().removeprefix(PREFIX), DROPS, n=1)
         hint = f"did you mean {close[0]}?" if close else "`cmtrace explain` lists the causes"
-        raise BadValue(f"{asked!r} is not a cause, errno, state or reject reason: {hint}")
+        raise BadValue(f"{asked!r} is not a cause, errno, state, or drop or reject reason: {hint}")
     for index, entry in enumerate(entries):
         output.print("\n" * bool(index) + output.paint(entry.title, "bold"))
         output.print(wrapped(entry.meaning, "  Means: "))

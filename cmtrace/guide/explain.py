@@ -1,10 +1,11 @@
-"""What `cmtrace explain` knows of causes, errnos, states and RDMA's other words."""
+"""What `cmtrace explain` knows of causes, errnos, drop reasons, states and RDMA's other words."""
 
 import errno
 import os
 import re
 from typing import NamedTuple
 
+from cmtrace import drops
 from cmtrace.causes import CAUSES, Cause
 from cmtrace.rdma import vocabulary
 
@@ -56,6 +57,8 @@ def lookup(word: str) -> list[Entry]:
     entries = [_of_cause(cause)] if cause else []
     if (state := name.removeprefix("TCP_").replace("WAIT_", "WAIT")) in TCP_STATES:
         entries.append(Entry(f"{state} (a TCP state)", *TCP_STATES[state]))
+    if drop := drops.DROPS.get(reason := name.removeprefix(drops.PREFIX)):
+        entries.append(Entry(f"{reason} (why the kernel dropped a packet)", *drop))
     return [*entries, *_of_rdma_word(name), *_of_reject(name), *_of_errno(word)]
 
 

@@ -35,6 +35,21 @@ def listed_built_in(name: str) -> bool:
         return False
 
 
+def is_loadable(name: str) -> bool:
+    """Whether it is here as a module, and not built in. All that depend on it are then modules."""
+    return _paths(name)[1].exists()
+
+
+@cache
+def _never_loaded(name: str) -> bool:
+    return not Path("/proc/modules").exists() or listed_built_in(name)
+
+
+def safe_to_use(name: str) -> bool:
+    """Whether asking for what it provides is certain not to make the kernel load it."""
+    return instance(name) is not None or _never_loaded(name)
+
+
 class Arrivals:
     def __init__(self, names: Iterable[str]) -> None:
         self._known = {name: instance(name) for name in names}

@@ -1,9 +1,9 @@
 """What /proc says of processes. Any of them may exit, or be closed to us, at any moment."""
 
 import os
-from collections.abc import Container, Iterator
+import time
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 
@@ -36,8 +36,11 @@ def describe(pid: int) -> Process | None:
 
 
 def oldest_first(skip: Container[int] = ()) -> list[Process]:
-    found = (describe(pid) for pid in pids() if pid not in skip)
-    return sorted(filter(None, found), key=lambda p: (p.started, p.pid))
+    return _by_age(pid for pid in pids() if pid not in skip)
+
+
+def _by_age(group: Iterable[int]) -> list[Process]:
+    return sorted(filter(None, map(describe, group)), key=lambda p: (p.started, p.pid))
 
 
 def status_number(pid: int, field: str) -> int | None:
@@ -53,17 +56,48 @@ def cgroup_path(pid: int | str) -> str | None:
 
 def netns(pid: int | str) -> int | None:
     try:
-        return Path(f"/proc/{pid}/ns/net").stat().st_ino
+        return os.stat(f"/proc/{pid}/ns/net").st_ino  # noqa: PTH116 - a Path for each is slow
     except OSError:
         return None
 
 
-def sockets(pid: int) -> Iterator[tuple[int, str]]:
-    """The inode and the protocol's name, such as TCPv6, of each socket that the process holds."""
+def descriptors(pid: int) -> Iterator[tuple[str, str]]:
+    """The path of each in /proc, and what it links to."""
     with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
         for entry in entries:
             with suppress(OSError):
-                target = os.readlink(entry.path)  # noqa: PTH115 - a Path for each is slow
-                if target.startswith("socket:["):
-                    name = os.getxattr(entry.path, "system.sockprotoname")
-                    yield int(target[8:-1]), name.rstrip(b"\0").decode()
+                yield entry.path, os.readlink(entry.path)  # noqa: PTH115 - as above
+
+
+def sockets(pid: int) -> Iterator[tuple[int, str]]:
+    """The inode and the protocol's name, such as TCPv6, of each socket that the process holds."""
+    for path, target in descriptors(pid):
+        if target.startswith("socket:["):
+            with suppress(OSError):
+                name = os.getxattr(path, "system.sockprotoname")
+                yield int(target[8:-1]), name.rstrip(b"\0").decode()
+
+
+def owners_of(inodes: Iterable[int], netns: int, limit_s: float = 0.05) -> dict[int, Process]:
+    """The oldest process that has each socket open, of those in the namespace if any there has.
+
+    A socket that is not found within `limit_s` of work, once the processes are listed, is left out.
+    """
+    wanted = {f"socket:[{inode}]": inode for inode in inodes if inode}
+    owners: dict[int, Process] = {}
+    deadline = None
+    for process in _insiders_first(netns) if wanted else ():
+        deadline = deadline or time.thread_time() + limit_s
+        for count, (_, target) in enumerate(descriptors(process.pid)):
+            if target in wanted:
+                owners[wanted.pop(target)] = process
+            if not wanted or (count % 256 == 0 and time.thread_time() > deadline):
+                return owners
+    return owners
+
+
+def _insiders_first(namespace: int) -> Iterator[Process]:
+    everyone = set(pids())
+    inside = {pid for pid in everyone if netns(pid) == namespace}
+    for group in (inside, everyone - inside):
+        yield from _by_age(group)

@@ -1,23 +1,33 @@
-"""Asks the kernel for the listeners of the calling thread's namespace, as `ss` does."""
+"""Asks the kernel for the TCP sockets of the calling thread's namespace, as `ss` does."""
 
-import os
 import socket
-from collections.abc import Iterable, Iterator
-from ctypes import c_int32, sizeof
+import struct
+from collections.abc import Iterable
+from ctypes import sizeof
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from cmtrace.host import netlink
+from cmtrace.host.netlink import Endpoint
 from cmtrace.host.syscalls import U8, U16, U32, c_struct
 from cmtrace.model.addresses import IPV4_MAPPED
+from cmtrace.model.memo import Memo
 
-_NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP, _ERROR, _DONE = 4, 20, 0x301, 2, 3
+_BY_FAMILY = 20
 _LISTEN = 1 << 10
 _SKMEMINFO, _SKV6ONLY = 7, 11
+_BYTECODE, _LPORT_AT_LEAST, _LPORT_AT_MOST, _REMOTE_IS = 1, 2, 3, 8
+_ANY_COOKIE = (0xFFFFFFFF, 0xFFFFFFFF)
+_STATES = (
+    "", "ESTABLISHED", "SYN_SENT", "SYN_RECV", "FIN_WAIT1", "FIN_WAIT2", "TIME_WAIT", "CLOSE",
+    "CLOSE_WAIT", "LAST_ACK", "LISTEN", "CLOSING", "NEW_SYN_RECV", "BOUND_INACTIVE",
+)  # fmt: skip
+_ALL_BUT_LISTEN = (1 << len(_STATES)) - 2 - _LISTEN
+#: The family, state, ports, addresses and inode of an inet_diag_msg, far quicker than by ctypes.
+_BRIEF = struct.Struct("!BB2xHH16s16s28x4s")
 
 # fmt: off
-_Header = c_struct("nlmsghdr", length=U32, type=U16, flags=U16, seq=U32, pid=U32)
-_Attribute = c_struct("nlattr", length=U16, type=U16)
 _SocketId = c_struct(
     "inet_diag_sockid", sport=U16, dport=U16, src=U8 * 16, dst=U8 * 16, interface=U32,
     cookie=U32 * 2,
@@ -44,27 +54,20 @@ class Listening(NamedTuple):
     drops: int
 
 
-def _parts(data: bytes, header: Any, at: int = 0) -> Iterator[tuple[int, bytes]]:
-    """The type and content of each message or attribute."""
-    while at < len(data):
-        head = header.from_buffer_copy(data, at)
-        yield head.type, data[at + sizeof(head) : at + head.length]
-        at += head.length + -head.length % 4
-
-
-def _messages(link: socket.socket) -> Iterator[bytes]:
-    while True:
-        for kind, content in _parts(link.recv(1 << 16), _Header):
-            if kind in (_DONE, _ERROR):
-                if number := -c_int32.from_buffer_copy(content).value:
-                    raise OSError(number, os.strerror(number))
-                return
-            yield content
+class Socket(NamedTuple):
+    #: One that is only bound is in CLOSE, and is listed since Linux 6.8.
+    state: str
+    laddr: str
+    lport: int
+    raddr: str
+    rport: int
+    #: 0 if no process has it: it is closed, or not accepted yet.
+    inode: int
 
 
 def _parse(message: bytes) -> Listening:
     found = _Socket.from_buffer_copy(message)
-    attributes = dict(_parts(message, _Attribute, sizeof(found)))
+    attributes = netlink.attributes(message, sizeof(found))
     address = bytes(found.id.src)
     return Listening(
         inode=found.inode,
@@ -80,14 +83,71 @@ def _parse(message: bytes) -> Listening:
 def listening(ports: Iterable[int] = (0,)) -> list[Listening]:
     """On these ports, of which 0 stands for all."""
     found: list[Listening] = []
-    header = _Header(length=sizeof(_Header) + sizeof(_Request), type=_BY_FAMILY, flags=_DUMP)
     request = _Request(protocol=socket.IPPROTO_TCP, extensions=1 << _SKMEMINFO - 1, states=_LISTEN)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as link:
-        for port, request.family in product(ports, (socket.AF_INET, socket.AF_INET6)):
-            request.id.sport = socket.htons(port)
-            link.send(bytes(header) + bytes(request))
-            found += map(_parse, _messages(link))
+    for port, request.family in product(ports, (socket.AF_INET, socket.AF_INET6)):
+        request.id.sport = socket.htons(port)
+        found += map(_parse, netlink.dump(netlink.SOCK_DIAG, _BY_FAMILY, bytes(request)))
     return found
+
+
+def _unmapped(address: bytes) -> str:
+    return netlink.unpacked(address.removeprefix(IPV4_MAPPED))
+
+
+_TEXTS = {
+    socket.AF_INET: Memo[bytes, str](lambda address: netlink.unpacked(address[:4])),
+    socket.AF_INET6: Memo(_unmapped),
+}
+
+
+def _socket(message: bytes) -> Socket:
+    family, state, lport, rport, laddr, raddr, inode = _BRIEF.unpack_from(message)
+    texts = _TEXTS[family]
+    return Socket(_STATES[state], texts[laddr], lport, texts[raddr], rport, netlink.number(inode))
+
+
+def _filter(lports: range | None, raddr: str | None, rport: int | None) -> bytes:
+    """A program of tests. Each goes on to the next, or rejects by jumping past the end."""
+    tests = []
+    if lports:
+        tests.append((_LPORT_AT_LEAST, struct.pack("2xH", lports[0])))
+        tests.append((_LPORT_AT_MOST, struct.pack("2xH", lports[-1])))
+    if raddr or rport is not None:
+        family, address = (netlink.family_of(raddr), netlink.packed(raddr)) if raddr else (0, b"")
+        condition = struct.pack("BBi", family, 8 * len(address), -1 if rport is None else rport)
+        tests.append((_REMOTE_IS, condition + address))
+    program = b""
+    for code, operand in tests:
+        length = 4 + len(operand)
+        program = struct.pack("BBH", code, length, length + len(program) + 4) + operand + program
+    return netlink.attribute(_BYTECODE, program) if program else b""
+
+
+def sockets(
+    lports: range | None = None, raddr: str | None = None, rport: int | None = None
+) -> list[Socket]:
+    """All but listeners. An IPv6 socket that speaks IPv4 has IPv4 addresses here."""
+    if lports is not None and not lports:
+        return []
+    found: list[Socket] = []
+    program = _filter(lports, raddr, rport)
+    for family in sorted({netlink.family_of(raddr or ""), socket.AF_INET6}):
+        request = _Request(family=family, protocol=socket.IPPROTO_TCP, states=_ALL_BUT_LISTEN)
+        found += map(_socket, netlink.dump(netlink.SOCK_DIAG, _BY_FAMILY, bytes(request) + program))
+    return found
+
+
+def lookup(local: Endpoint, remote: Endpoint) -> Socket | None:
+    """The socket with exactly this tuple, unless it is bound to a device. No table is walked."""
+    request = _Request(family=netlink.family_of(local[0]), protocol=socket.IPPROTO_TCP)
+    request.id.sport, request.id.dport = socket.htons(local[1]), socket.htons(remote[1])
+    request.id.src = tuple(netlink.packed(local[0]))
+    request.id.dst = tuple(netlink.packed(remote[0]))
+    request.id.cookie = _ANY_COOKIE
+    reply = netlink.find(netlink.SOCK_DIAG, _BY_FAMILY, bytes(request))
+    found = _socket(reply) if reply else None
+    # The kernel falls back on a listener, as it would for a packet.
+    return found if found and found.state != "LISTEN" else None
 
 
 def listen_counters(process: Path = Path("/proc/thread-self")) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import mmap
 import threading
+from collections import deque
 from itertools import pairwise
 
 from cmtrace.loader.maps import Map
@@ -36,20 +37,48 @@ class Ring:
         self._consumed = memoryview(self._consumer).cast("Q")
         self._produced = memoryview(self._producer).cast("Q")
         self._words = memoryview(self._producer).cast("I")
+        self._read_to: int = self._consumed[0]
+        #: Batches that are out of the ring and not yet read, each with the position after it.
+        self._backlog: deque[tuple[list[bytes], int]] = deque()
 
     def produced(self) -> int:
         return self._produced[0]
 
     def consumed(self) -> int:
-        return self._consumed[0]
+        """The position up to which read() has given the records."""
+        return self._read_to
 
     def crowded(self) -> bool:
         """Whether it is past the mark at which wake_flag() in bpf/session.h wakes the reader."""
         return self.produced() - self.consumed() >= self._size // 8
 
     def read(self) -> list[bytes]:
-        """The next records, as far as they are complete."""
-        position, words, data = self.consumed(), self._words, self._producer
+        """The next records, as far as they are complete.
+
+        Copying is far quicker than decoding, so up to another ring's worth of a burst waits here.
+        """
+        while not self._backlog or self._needs_emptying():
+            if not (records := self._take()):
+                break
+            self._backlog.append((records, self._consumed[0]))
+        if not self._backlog:
+            return []
+        records, self._read_to = self._backlog.popleft()
+        return records
+
+    def close(self) -> None:
+        for view in (self._consumed, self._produced, self._words):
+            view.release()
+        self._consumer.close()
+        self._producer.close()
+
+    def _needs_emptying(self) -> bool:
+        taken_to = self._consumed[0]
+        has_room = taken_to - self._read_to < self._size
+        return has_room and self.produced() - taken_to >= self._size // 8
+
+    def _take(self) -> list[bytes]:
+        position, words, data = self._consumed[0], self._words, self._producer
         at = first = mmap.PAGESIZE + position % self._size
         end = min(first + self.produced() - position, mmap.PAGESIZE + self._size)
         _fence()
@@ -65,9 +94,3 @@ class Ring:
         _fence()
         self._consumed[0] = position + at - first
         return records
-
-    def close(self) -> None:
-        for view in (self._consumed, self._produced, self._words):
-            view.release()
-        self._consumer.close()
-        self._producer.close()

@@ -12,6 +12,11 @@ from cmtrace.model.text import printable
 
 _ENCODER = msgspec.json.Encoder()
 _NOT_ASCII = re.compile(r"[^\0-~]+")
+_USUAL_NULLS = (
+    b',"peer_pid":null,"peer_comm":null,"peer_netns":null,"peer_cause":null'
+    b',"drop_reason":null,"drop_netns":null,"drop_hook":null,"drop_device":null,"rule":null',
+    b',"nat_addr":null,"nat_port":null,"snat_addr":null,"snat_port":null',
+)
 
 
 def _escape(match: re.Match[str]) -> str:
@@ -43,6 +48,15 @@ def event_objects(events: Sequence[Event], phases: bool = False) -> list[object]
 
 def event_lines(events: Sequence[Event], phases: bool = False) -> bytes:
     return json_lines(event_objects(events, phases))
+
+
+def recorded_lines(events: Sequence[Event]) -> bytes:
+    """Without the runs of nulls that would make a healthy connection's lines half as long again.
+    No string can hold such a run, since its quotes would be escaped."""
+    lines = event_lines(events)
+    for nulls in _USUAL_NULLS:
+        lines = lines.replace(nulls, b"")
+    return lines
 
 
 def _cell(value: object) -> object:

@@ -5,12 +5,15 @@ from functools import lru_cache
 from ipaddress import ip_address
 from itertools import chain, repeat
 from operator import attrgetter
+from typing import Any, Literal
 
 from cmtrace.events import Event, Lost, format_time
 from cmtrace.model.containers import container_ids
+from cmtrace.model.memo import Memo
 from cmtrace.model.values import Network
 
 Test = Callable[[Event], object]
+End = Literal["local", "remote", "either"]
 
 
 def select(events: list[Event], tests: Sequence[Test]) -> list[Event]:
@@ -24,24 +27,38 @@ def negated(test: Test) -> Test:
     return lambda event: not test(event)
 
 
-def _in_any(fields: Sequence[str], listed: Callable[..., object]) -> Test:
-    values_of = attrgetter(*fields)
-    if len(fields) == 1:
-        return lambda event: listed(values_of(event))
-    return lambda event: any(map(listed, values_of(event)))
-
-
 def one_of(wanted: Iterable[object], *fields: str) -> Test:
     """Any of the fields has any of the values."""
-    return _in_any(fields, frozenset(wanted).__contains__)
+    listed, values_of = frozenset(wanted), attrgetter(*fields)
+    if len(fields) == 1:
+        return lambda event: values_of(event) in listed
+    return lambda event: not listed.isdisjoint(values_of(event))
 
 
-def port_in(ranges: Iterable[range], *fields: str) -> Test:
-    return one_of((port for ports in ranges for port in ports), *fields)
+def _at_end(end: End, part: str, listed: Callable[[Any], bool]) -> Test:
+    """Tests an end's address or port, and what it is on the other side of NAT."""
+    if end == "either":
+        of_both = attrgetter(f"l{part}", f"r{part}", f"nat_{part}", f"snat_{part}")
+        return lambda event: any(map(listed, of_both(event)))
+    own, if_client, if_server = map(attrgetter, (end[0] + part, f"snat_{part}", f"nat_{part}"))
+    if end == "remote":
+        if_client, if_server = if_server, if_client
+    return lambda event: (
+        listed(own(event))
+        or listed(if_client(event) if event.role == "client" else if_server(event))
+    )
 
 
-def address_in(networks: Sequence[Network], *fields: str) -> Test:
-    @lru_cache(maxsize=4096)
+def port_in(ranges: Iterable[range], end: End) -> Test:
+    ports = frozenset(chain.from_iterable(ranges))
+    if end == "either":  # the commonest filter, so it makes no call
+        return lambda e: (
+            e.lport in ports or e.rport in ports or e.nat_port in ports or e.snat_port in ports
+        )
+    return _at_end(end, "port", ports.__contains__)
+
+
+def address_in(networks: Sequence[Network], end: End) -> Test:
     def listed(text: str | None) -> bool:
         try:
             address = ip_address(text or "")
@@ -49,7 +66,7 @@ def address_in(networks: Sequence[Network], *fields: str) -> Test:
             return False
         return any(address in network for network in networks)
 
-    return _in_any(fields, listed)
+    return _at_end(end, "addr", Memo(listed).__getitem__)
 
 
 def ip_version(event: Event) -> int | None:

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from cmtrace.errors import CmtraceError
 from cmtrace.events import NS_PER_S, Event, Lost, format_time, make
 from cmtrace.model.batch import Batch, View
-from cmtrace.model.encoding import event_lines
+from cmtrace.model.encoding import recorded_lines
 from cmtrace.recording.files import Files
 
 ANY_FAILURE = "failed"
@@ -28,7 +28,7 @@ class Recorder(View):
         self._flush_at = 0.0
 
     def add(self, batch: Batch) -> None:
-        self.write(event_lines(batch.events))
+        self.write(recorded_lines(batch.events))
 
     def write(self, lines: bytes) -> None:
         self._unwritten += lines
@@ -82,7 +82,7 @@ class FlightRecorder(View):
         self._in_incident = False
 
     def add(self, batch: Batch) -> None:
-        lines = event_lines(batch.events).splitlines(keepends=True)
+        lines = recorded_lines(batch.events).splitlines(keepends=True)
         for event, line in zip(batch.events, lines, strict=True):
             if self._is_trigger(event):
                 self._open_incident(event.time_ns, event.cause or event.errno or "a failure")
@@ -124,7 +124,7 @@ class FlightRecorder(View):
             when = self._kept[0][0] if self._kept else format_time(time_ns)
             detail = "these did not fit in --max-memory"
             lost = make(Lost, time=when, ok=False, count=evicted, detail=detail)
-            self._recorder.write(event_lines([lost]))
+            self._recorder.write(recorded_lines([lost]))
         while self._kept:
             self._recorder.write(self._kept.popleft()[1])
         self._kept_bytes = 0

@@ -48,6 +48,10 @@ class Owners:
         """Whether it passed the kernel's owner filters."""
         return bool(raw[self._struct.flags.offset] & self.flags["WANTED"])
 
+    def pid_of(self, process_id: int) -> int:
+        """In a recording, the programs give a pid with its life."""
+        return self._lineages.pid_of(process_id) if self._lineages else process_id
+
     def of_process(self, process: processes.Process) -> Any:
         """The struct owner of a process that is older than the tracer."""
         pid = self._lineages.id_of(process.pid) if self._lineages else process.pid
@@ -62,7 +66,7 @@ class Owners:
         comm = decode_name(bytes(owner.comm)) if owner.flags else None
         if not owner.flags & self.flags["PROCESS"]:
             return Owner(comm=comm)
-        pid = self._lineages.pid_of(owner.pid) if self._lineages else owner.pid
+        pid = self.pid_of(owner.pid)
         cgroup = self._cgroup_path(owner.cgroup, pid)
         return Owner(pid or None, comm, owner.uid, cgroup, *containers.identify(cgroup))
 

@@ -1,12 +1,16 @@
 """The facts of one failure, and the phrases that the sentences about it are made of."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cmtrace.events import NS_PER_S, Event
+from cmtrace.firewall.finding import Finding
+from cmtrace.host.paths import Path
 from cmtrace.model.text import duration, endpoint, plural, process
 from cmtrace.session.owners import Owner
 from cmtrace.tcp.listeners import Listener
+from cmtrace.tcp.lookups import Lookups
 from cmtrace.tcp.outcome import Outcome
 
 LONG_SILENCE_NS = NS_PER_S
@@ -33,15 +37,33 @@ _ICMP_NAMES = {
 }
 
 
-class Case(NamedTuple):
+class Peer(NamedTuple):
+    """The other end, on this kernel."""
+
+    netns: int
+    owner: Owner = Owner()
+    cause: str | None = None
+    unread_bytes: int = 0
+    #: Whether it was found to be open still, after this end had failed.
+    is_open: bool = False
+
+
+@dataclass(slots=True)
+class Case:
     event: Event
     outcome: Outcome
     #: The record's sections, under the names of their structs in bpf/tcp.
-    sections: Mapping[str, Any]
+    sections: dict[str, Any]
     #: On the monotonic clock, as the listeners' times are.
-    time_ns: int = 0
-    #: Those on the port in question, also the recently closed.
-    listeners: Sequence[Listener] = ()
+    time_ns: int
+    lookups: Lookups
+
+    # What the inquiry has found out.
+    peer: Peer | None = None
+    path: Path | None = None
+    firewall: Finding | None = None
+    #: Where NAT may have sent a request that conntrack has forgotten.
+    nat_targets: Sequence[str] = ()
 
     @property
     def here(self) -> str:
@@ -54,11 +76,6 @@ class Case(NamedTuple):
     @property
     def call(self) -> str:
         return "bind" if self.outcome.has("in_bind") else self.event.event
-
-    @property
-    def run_there(self) -> str:
-        port = f" --port {self.event.port}" if self.event.port else ""
-        return f"run `cmtrace{port}` on {self.event.raddr}"
 
     @property
     def retries(self) -> int:
@@ -80,12 +97,11 @@ class Case(NamedTuple):
 
     @property
     def packet(self) -> str:
-        which = "the SYN-ACK from" if self.outcome.has("drop_of_reply") else "the SYN to"
-        return f"{which} {self.target}"
-
-    @property
-    def where(self) -> str:
-        return "as it arrived" if self.outcome.has("drop_inbound") else "on its way out"
+        if self.event.event == "close":
+            return "its packets"
+        if self.outcome.has("drop_of_reply"):
+            return f"the SYN-ACK from {self.target}"
+        return f"the {'last ACK' if self.event.event == 'accept' else 'SYN'} to {self.target}"
 
     @property
     def icmp(self) -> str:
@@ -108,16 +124,31 @@ class Case(NamedTuple):
         idle_ns = self.sections["totals"].idle_ns
         return f" after {duration(idle_ns)} of silence" if idle_ns >= LONG_SILENCE_NS else ""
 
-    @property
-    def dropped_here(self) -> str:
-        return f"; this host dropped its packets ({self.outcome.drop})" if self.outcome.drop else ""
-
     def amount(self, total: str) -> str:
         """One of a close's counts of bytes."""
         return plural(getattr(self.sections["totals"], total), "byte")
 
+    def place_drop(self, hook: str | None) -> None:
+        """The drop's device is the one that the packet came by, until it is on its way out."""
+        if not (site := self.sections.get("drop_site")):
+            return
+        if hook in ("prerouting", "input"):
+            site.out_device = ""  # a reject gives the packet a route, back to its sender
+        leaving = hook in ("output", "postrouting", None)
+        first, second = (site.out_device, site.in_device)[:: 1 if leaving else -1]
+        self.event.drop_hook, self.event.drop_device = hook, first or second or None
+
+    def netns_name(self, netns: int) -> str:
+        return "this namespace" if netns == self.event.netns else self.lookups.name(netns)
+
+    def listeners(self) -> Sequence[Listener]:
+        """Those on the port in question, also the recently closed."""
+        if to := self.sections.get("destination"):
+            return self.lookups.listeners.on_port(to.netns, to.port)
+        return self.lookups.listeners.on_port(self.event.netns or 0, self.event.lport or 0)
+
     def open_listeners(self) -> list[Listener]:
-        return [each for each in self.listeners if each.open_at(self.time_ns)]
+        return [each for each in self.listeners() if each.open_at(self.time_ns)]
 
 
 def who(owner: Owner) -> str:

@@ -11,13 +11,15 @@ from typing import NamedTuple
 
 from cmtrace.causes import CAUSES
 from cmtrace.loader.hooks import Hook
-from cmtrace.model.text import duration, endpoint, plural
-from cmtrace.tcp.case import Case, who
+from cmtrace.model.text import duration, plural
+from cmtrace.tcp.case import Case
 from cmtrace.tcp.outcome import Outcome
+from cmtrace.tcp.sentences import drops, holders, peers
 
 _ICMP_ERRORS = {"EHOSTUNREACH", "ENETUNREACH", "ECONNREFUSED", "EACCES", "EHOSTDOWN", "ENONET"}
 _ICMP_ERRORS |= {"ENOPROTOOPT", "EPROTO"}
 _LATE_OVERFLOW = "an accept queue that fills between a SYN and its last ACK"
+_ANSWERS = "that a firewall answered, in the server's counts and metrics"
 
 
 class Rule(NamedTuple):
@@ -49,34 +51,6 @@ def _about_the_port(o: Outcome) -> bool:
     return o.error in (None, "EADDRINUSE") or (o.error == "EADDRNOTAVAIL" and o.has("port_sought"))
 
 
-def _no_free_port(c: Case) -> str:
-    ports = c.sections.get("port_range")
-    among = f"{ports.lowest}-{ports.highest}" if ports and ports.lowest else "it"
-    towards = f" towards {c.there}" if c.event.raddr else ""
-    return f"no port of {among} (net.ipv4.ip_local_port_range) is free{towards}"
-
-
-def _held_port(c: Case) -> str:
-    port = c.event.lport
-    if c.call == "connect":
-        return f"a connection from {c.here} to {c.there} exists, or is in TIME_WAIT"
-    for listener in c.open_listeners():
-        if listener.overlaps(c.event.laddr):
-            return f"{endpoint(listener.address, port)} is held by a listener{who(listener.owner)}"
-    if (holder := c.sections.get("port_holder")) and holder.owner.comm:
-        return f"{endpoint(holder.address, port)} is held by a bound socket{who(holder.owner)}"
-    return (
-        f"port {port} is held by no known listener; look for a connection, perhaps in "
-        f"TIME_WAIT, with `ss -tanp sport = :{port}`"
-    )
-
-
-def _foreign_address(c: Case) -> str:
-    if c.call == "connect":
-        return f"no local address can reach {c.event.raddr}"
-    return f"{c.event.laddr} is not an address of this namespace"
-
-
 def _no_descriptor(c: Case) -> str:
     whose = "the process" if c.event.errno == "EMFILE" else "the system"
     return f"{whose} is at its limit of open files, so connections to {c.here} stay queued"
@@ -89,19 +63,21 @@ def _other_error(c: Case) -> str:
 
 
 _OF_CALLS = [
-    Rule("ports_exhausted", lambda o: _about_the_port(o) and o.has("no_port"), _no_free_port),
+    Rule(
+        "ports_exhausted", lambda o: _about_the_port(o) and o.has("no_port"), holders.no_free_port
+    ),
     Rule(
         "address_in_use",
         # With no errno, only a listen is known to fail for no other reason.
         lambda o: _about_the_port(o) and (o.error is not None or o.kind == "listen"),
-        _held_port,
+        holders.held_port,
     ),
     Rule(
         "no_route",
         _errno("ENETUNREACH", "EHOSTUNREACH"),
         lambda c: f"no route to {c.event.raddr} in this namespace",
     ),
-    Rule("address_unavailable", _errno("EADDRNOTAVAIL"), _foreign_address),
+    Rule("address_unavailable", _errno("EADDRNOTAVAIL"), holders.foreign_address),
     Rule(
         "not_permitted",
         _errno("EACCES", "EPERM"),
@@ -119,6 +95,10 @@ def _icmp_answer(o: Outcome) -> bool:
     return not o.has("reset_received") and (o.has("icmp") or o.error in _ICMP_ERRORS)
 
 
+def _was_answered(o: Outcome) -> bool:
+    return o.has("answered") or o.has("reset_received") or _icmp_answer(o)
+
+
 def _no_neighbor(o: Outcome) -> bool:
     # Older kernels give no reason as IPv6 drops what waited for a neighbour.
     unnamed = o.drop == "NOT_SPECIFIED" and o.has("ipv6") and o.error == "EHOSTUNREACH"
@@ -130,39 +110,22 @@ def full_accept_queue(depth: int, limit: int, somaxconn: int | None) -> str:
     return f"the accept queue was full: {depth} waiting, backlog {limit}{capped}"
 
 
+def _full_accept_queue(c: Case) -> str:
+    queue = c.sections.get("full_queue")
+    return full_accept_queue(**vars(queue)) if queue else CAUSES["accept_queue_full"].meaning
+
+
 def _full_syn_queue(c: Case) -> str:
     queue = c.sections["full_queue"]
     half_open = plural(queue.depth, "half-open connection")
     return f"the listener had {half_open}, backlog {queue.limit}, and no SYN cookies"
 
 
-def _rejected(c: Case) -> str:
-    answer = "a reset" if c.outcome.has("reset_received") else c.icmp
-    return f"netfilter discarded {c.packet} {c.where}, and answered with {answer}"
-
-
-def _missing_listener(c: Case) -> str:
-    to, present = c.sections["destination"], c.open_listeners()
-    if c.event.port is None:
-        return "nothing listens on these ports"
-    if elsewhere := [each for each in present if not each.takes(to.address)]:
-        scopes = list(dict.fromkeys(each.scope for each in elsewhere))
-        listed = ", ".join(scopes[:3]) + (", ..." if scopes[3:] else "")
-        return f"port {to.port} is open on {listed} only{who(elsewhere[0].owner)}"
-    sentence = f"nothing listens on {c.target}"
-    gone = [e for e in c.listeners if 0 < e.closed_ns <= c.time_ns and e.takes(to.address)]
-    if gone and not present:
-        last = max(gone, key=lambda each: each.closed_ns)
-        ago = duration(c.time_ns - last.closed_ns)
-        return f"{sentence}; its listener{who(last.owner)} closed {ago} earlier"
-    return sentence
-
-
 _OF_DROPS = [
     Rule(
         "accept_queue_full",
         _has("accept_queue_full"),
-        lambda c: full_accept_queue(**vars(c.sections["full_queue"])),
+        _full_accept_queue,
         hooks=(
             Hook("kprobe", "tcp_v4_syn_recv_sock", _LATE_OVERFLOW),
             Hook("kprobe", "tcp_v6_syn_recv_sock", _LATE_OVERFLOW, module="ipv6"),
@@ -172,7 +135,7 @@ _OF_DROPS = [
     Rule(
         "conntrack_full",
         _has("conntrack_full"),
-        lambda c: f"the connection tracking table had no room for {c.packet}",
+        lambda c: f"the connection tracking table had no room for {c.packet} {drops.where(c)}",
         hooks=(
             Hook(
                 "kretprobe",
@@ -182,45 +145,36 @@ _OF_DROPS = [
             ),
         ),
     ),
+    Rule("no_listener", _has("no_real_server"), drops.no_real_server),
     Rule(
         "firewall_reject",
-        lambda o: o.drop == "NETFILTER_DROP" and (o.has("reset_received") or _icmp_answer(o)),
-        _rejected,
+        lambda o: o.drop == "NETFILTER_DROP" and _was_answered(o),
+        drops.rejected,
         hooks=(
             Hook("tracepoint", "icmp_send", "that a firewall answered with ICMP, on the server"),
+            Hook("kprobe", "nf_send_reset", _ANSWERS, module="nf_reject_ipv4"),
+            Hook("kprobe", "nf_send_reset6", _ANSWERS, module="nf_reject_ipv6"),
+            Hook("kprobe", "nf_send_unreach6", _ANSWERS, module="nf_reject_ipv6"),
         ),
     ),
-    Rule(
-        "firewall_drop",
-        _drop("NETFILTER_DROP"),
-        lambda c: f"netfilter discarded {c.packet} {c.where}",
-    ),
+    Rule("conntrack_drop", _has("by_conntrack"), drops.by_conntrack),
+    Rule("firewall_drop", _drop("NETFILTER_DROP"), drops.discarded),
+    Rule("tuple_in_use", _has("old_socket"), holders.old_socket),
     Rule(
         "no_listener",
-        lambda o: o.drop == "NO_SOCKET" and not o.has("drop_of_reply"),
-        _missing_listener,
+        lambda o: o.drop == "NO_SOCKET" and not (o.has("drop_of_reply") or o.has("tunnelled")),
+        holders.missing_listener,
     ),
-    Rule(
-        "no_neighbor",
-        _no_neighbor,
-        lambda c: f"the next hop for {c.packet} did not answer ARP or neighbour discovery",
-    ),
-    Rule("icmp_error", _icmp_answer, lambda c: f"{c.packet} was answered with {c.icmp}"),
-    Rule(
-        "rp_filter",
-        _drop("IP_RPFILTER"),
-        lambda c: f"rp_filter dropped {c.packet}: the route back to its sender uses another device",
-    ),
+    Rule("no_neighbor", _no_neighbor, drops.no_neighbor),
+    Rule("icmp_error", _icmp_answer, drops.icmp_error),
+    Rule("rp_filter", _drop("IP_RPFILTER"), drops.reverse_path),
     Rule(
         "auth_mismatch",
         _drop("TCP_MD5", "TCP_AO", "TCP_AUTH"),
         lambda c: f"{c.packet} failed the signature check ({c.outcome.drop})",
     ),
-    Rule(
-        "kernel_drop",
-        lambda o: bool(o.drop),
-        lambda c: f"the kernel dropped {c.packet} {c.where}: {c.outcome.drop}",
-    ),
+    Rule("kernel_drop", _has("hairpin"), drops.hairpin),
+    Rule("kernel_drop", lambda o: bool(o.drop), drops.by_the_kernel),
 ]
 
 
@@ -237,18 +191,18 @@ _OF_FAILED_CONNECTS = [
     Rule(
         "refused",
         _has("reset_received"),
-        lambda c: f"{c.there} answered with a reset; {c.run_there} to see why{c.earlier_drops}",
+        lambda c: f"{c.there} answered with a reset; {peers.lead(c, 'why')}{c.earlier_drops}",
     ),
     Rule(
         "no_reply",
         _errno("ETIMEDOUT"),
-        lambda c: f"no answer to {c.syns}; {c.run_there} to see if they arrive{c.earlier_drops}",
+        lambda c: f"no answer to {c.syns}; {peers.lead(c, 'if they arrive')}{c.earlier_drops}",
     ),
     Rule(
         "abandoned",
         lambda o: o.error is None,
         lambda c: (
-            f"the application gave up with no answer to {c.syns}; {c.run_there}{c.earlier_drops}"
+            f"the application gave up with no answer to {c.syns}; {peers.lead(c)}{c.earlier_drops}"
         ),
     ),
 ]
@@ -271,7 +225,7 @@ def _unacknowledged(c: Case) -> str:
     totals = c.sections["totals"]
     what = c.amount("unacked_bytes") if totals.unacked_bytes else "the FIN"
     tries = plural(totals.retransmits, "retransmit")
-    return f"{what} went unacknowledged after {tries}{c.dropped_here}"
+    return f"{what} went unacknowledged after {tries}{peers.forgotten(c)}{drops.of_its_packets(c)}"
 
 
 _OF_ENDINGS = [
@@ -285,16 +239,17 @@ _OF_ENDINGS = [
         lambda o: _was_reset(o) and o.old_state in ("CLOSE_WAIT", "LAST_ACK") and o.has("unacked"),
         lambda c: f"sent {c.amount('unacked_bytes')} after the peer had closed, and was reset",
     ),
-    Rule(
-        "peer_reset",
-        _was_reset,
-        lambda c: f"the peer reset the connection{c.silence}; {c.run_there} to see why",
-    ),
+    Rule("peer_reset", _was_reset, peers.reset),
     Rule("destroyed", _errno("ECONNABORTED")),
+    Rule(
+        "accept_queue_full",
+        _has("accept_queue_full"),
+        lambda c: f"the server never took the connection, as {_full_accept_queue(c)}",
+    ),
     Rule(
         "keepalive_timeout",
         lambda o: o.error is not None and o.has("keepalive") and not o.has("unacked"),
-        lambda c: f"keepalive probes went unanswered{c.silence}{c.dropped_here}",
+        lambda c: f"keepalive probes went unanswered{c.silence}{drops.of_its_packets(c)}",
     ),
     Rule("retransmit_timeout", lambda o: o.error is not None, _unacknowledged),
     Rule("never_accepted", _has("not_accepted"), _left_in_queue),
@@ -334,11 +289,13 @@ def _sentence(rule: Rule, case: Case) -> str:
 def detail(rule: Rule | None, case: Case) -> str | None:
     outcome = case.outcome
     sentence = _sentence(rule, case) if rule else None
-    if outcome.kind != "connect" or outcome.has("at_once"):
+    if outcome.has("at_once"):
         return sentence
     if not outcome.has("failed"):
         retries = f"connected after {plural(case.retries, 'retry')}"
-        return f"{retries}: {sentence}" if sentence else retries
-    if rule and rule.cause != "abandoned" and outcome.error is None:
-        return f"{sentence}; the application gave up"
-    return sentence
+        if outcome.kind == "accept":
+            retries += " of the SYN-ACK"
+        sentence = f"{retries}: {sentence}" if sentence else retries
+    elif outcome.kind == "connect" and rule and rule.cause != "abandoned" and not outcome.error:
+        sentence = f"{sentence}; the application gave up"
+    return sentence and peers.named_in(sentence, case)

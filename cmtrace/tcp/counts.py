@@ -50,7 +50,7 @@ class Counts:
         samples, fold_type = self._take("fold_samples", epoch), self._session.maps["folds"].value
         for key, raw in self._take("folds", epoch).items():
             if (fold := fold_type.from_buffer_copy(raw)).folded:
-                batch.events.append(self._unfold(fold, self._record.from_buffer_copy(samples[key])))
+                batch.events += self._unfold(fold, self._record.from_buffer_copy(samples[key]))
 
     def _take(self, name: str, epoch: int) -> dict[bytes, bytes]:
         table = self._session.maps[name]
@@ -82,7 +82,8 @@ class Counts:
                 batch.counted_timings.append(timing)
         (batch.other if other else batch.events).extend(event for event in events if event.count)
 
-    def _unfold(self, fold: Any, sample: Any) -> Event:
+    def _unfold(self, fold: Any, sample: Any) -> list[Event]:
+        """Empty if the event waits for its rule."""
         record = self._decoder.as_sent(sample)
         (event,) = self._decoder.decode([record], explain=False)
         event.count = fold.folded
@@ -90,8 +91,10 @@ class Counts:
             if getattr(fold, f"{field}_differs"):
                 setattr(event, field, None)
         event.port = {"server": event.lport, "client": event.rport}.get(event.role or "")
-        self._decoder.explain(event, record)
-        return event
+        event.flow = event.snat_addr = event.snat_port = None
+        if fold.nat_differs:
+            event.nat_addr = event.nat_port = None
+        return [event] * self._decoder.explain(event, record)
 
 
 def _mask(identity: Any, counting: Counting) -> bytes:

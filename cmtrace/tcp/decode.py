@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from cmtrace.events import TYPES, Event, format_time, make
@@ -13,7 +13,7 @@ from cmtrace.session.clock import Clock
 from cmtrace.session.owners import Owners
 from cmtrace.tcp import causes
 from cmtrace.tcp.case import Case
-from cmtrace.tcp.listeners import Listener
+from cmtrace.tcp.inquiry import Inquiry
 from cmtrace.tcp.outcome import Outcome, OutcomeNames
 from cmtrace.tcp.sections import Sections
 
@@ -24,8 +24,8 @@ _ELAPSED = {
     "close": "duration_ns",
     "state": "elapsed_ns",
 }
-_HEAD = ["time_ns", "conn", "elapsed_ns", "id.owner:id.outcome.new_state", "id.outcome.port"]
-_HEAD += ["id.tuple.laddr:id.tuple.netns", "id.tuple.lport", "id.tuple.rport"]
+_HEAD = ["time_ns", "conn", "flow", "elapsed_ns", "id.owner:id.outcome.new_state"]
+_HEAD += ["id.outcome.port", "id.tuple.laddr:id.tuple.netns", "id.tuple.lport", "id.tuple.rport"]
 
 
 class _Pattern(NamedTuple):
@@ -46,12 +46,10 @@ class TcpDecoder:
         types: Btf,
         clock: Clock,
         owners: Owners,
-        drop_reasons: Mapping[int, str],
-        listeners_on: Callable[[int, int], Sequence[Listener]],
+        outcomes: OutcomeNames,
+        inquiry: Inquiry,
     ) -> None:
-        """`listeners_on` takes a namespace and a port."""
-        self._clock, self._owners, self._listeners_on = clock, owners, listeners_on
-        self._outcomes = OutcomeNames(types, drop_reasons)
+        self._clock, self._owners, self._outcomes, self._inquiry = clock, owners, outcomes, inquiry
         self._sections = Sections(types, {"owner": owners.named.__getitem__})
         self.head_bytes = self._sections.head_bytes
         self._read_head = unpacker(types.struct("record"), *_HEAD, size=self.head_bytes).unpack_from
@@ -60,11 +58,12 @@ class TcpDecoder:
         self._patterns = Memo(self._pattern)
 
     def decode(self, records: Iterable[bytes], explain: bool = True) -> list[Event]:
+        """Leaves out those that the inquiry keeps until it has an answer."""
         patterns, addresses, offset_ns = self._patterns, self._addresses, self._clock.offset_ns
         read_head, head_bytes = self._read_head, self.head_bytes
         events = []
         for record in records:
-            time_ns, conn, elapsed_ns, pattern, port, where, lport, rport = read_head(record)
+            time_ns, conn, flow, elapsed_ns, pattern, port, where, lport, rport = read_head(record)
             copy, elapsed_field, fill, outcome, _ = patterns[pattern]
             event = copy()
             event.time = format_time(time_ns + offset_ns)
@@ -73,33 +72,32 @@ class TcpDecoder:
             event.port = port or None
             event.lport = lport or None
             event.rport = rport or None
+            if flow:
+                event.flow = f"{flow:012x}"
             if elapsed_ns:
                 setattr(event, elapsed_field, elapsed_ns)
             if len(record) > head_bytes:
                 fill(event, self._sections.well_formed(record) if outcome else record)
-            if outcome and explain:
-                self.explain(event, record)
-            events.append(event)
+            if not (outcome and explain) or self.explain(event, record):
+                events.append(event)
         return events
 
     def as_sent(self, record: Any) -> bytes:
         """A struct record from a map, as the ring would have it."""
         return bytes(record)[: self.head_bytes + record.length]
 
-    def explain(self, event: Event, record: bytes) -> None:
-        """Gives the event its sentence, which is about the addresses that it has now."""
-        time_ns, _, _, pattern, *_ = self._read_head(record)
+    def explain(self, event: Event, record: bytes) -> bool:
+        """Gives the event its sentence, which is about the addresses that it has now. Gives False
+        if that must wait, and the inquiry has kept the event."""
+        time_ns, _, _, _, pattern, *_ = self._read_head(record)
         *_, outcome, rule = self._patterns[pattern]
         if not outcome:
-            return
+            return True
         sections = self._sections.read(record)
-        if destination := sections.get("destination"):
-            listeners = self._listeners_on(destination.netns, destination.port)
-        else:
-            listeners = self._listeners_on(event.netns or 0, event.lport or 0)
         if earlier := sections.get("earlier_drops"):
             earlier.reason = self._outcomes.drop_reason(earlier.reason)
-        event.detail = causes.detail(rule, Case(event, outcome, sections, time_ns, listeners))
+        case = Case(event, outcome, sections, time_ns, self._inquiry.lookups)
+        return self._inquiry.explain(case, rule)
 
     def _pattern(self, raw: bytes) -> _Pattern:
         owner, outcome = raw[: self._owner_bytes], self._outcomes.read(raw[self._owner_bytes :])
@@ -112,9 +110,10 @@ class TcpDecoder:
             ok=not outcome.has("failed"),
             errno=None if outcome.has("orphaned") else outcome.error,
             cause=rule.cause if rule else None,
+            drop_reason=outcome.drop or None,
             **_own_fields(outcome),
         )
-        troubled = outcome.has("failed") or (outcome.kind == "connect" and outcome.has("retried"))
+        troubled = outcome.has("failed") or (outcome.kind != "message" and outcome.has("retried"))
         copy = event.__copy__  # type: ignore[attr-defined]
         elapsed_field, fill = _ELAPSED.get(outcome.kind, ""), self._sections.filler(type(event))
         return _Pattern(copy, elapsed_field, fill, outcome if troubled else None, rule)
@@ -123,7 +122,7 @@ class TcpDecoder:
 def _own_fields(outcome: Outcome) -> dict[str, object]:
     """Of the fields that only this kind of event has, those that no section gives."""
     match outcome.kind:
-        case "connect":
+        case "connect" | "accept":
             return {"retries": 0}
         case "close":
             return {"closed_by": "local" if outcome.has("closed_locally") else "remote"}

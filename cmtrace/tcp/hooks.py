@@ -8,7 +8,11 @@ from cmtrace.tcp.causes import RULES
 
 RELEASE = Hook("request", "release")
 FUNCTION_HOOKS = ("fentry", "kprobe")
-MODULES = ("ipv6", *{hook.module for rule in RULES for hook in rule.hooks if hook.module})
+_OF_RULES = [hook for rule in RULES for hook in rule.hooks]
+_NAT = Hook(
+    "kprobe", "__nf_conntrack_confirm", "NAT to or from another host", module="nf_conntrack"
+)
+MODULES = ("ipv6", *{hook.module for hook in (*_OF_RULES, _NAT) if hook.module})
 
 _NO_FUNCTIONS = "a full accept queue shows only as a count per listener"
 LIMITS = {
@@ -35,8 +39,7 @@ def _call_hooks(choice: str, phases: bool) -> list[Hook]:
     ]
 
 
-def _hooks_of_rules(choice: str) -> list[Hook]:
-    wanted = [hook for rule in RULES for hook in rule.hooks]
+def _optional(choice: str, wanted: Collection[Hook]) -> list[Hook]:
     tracepoints = [hook for hook in wanted if hook.kind == "tracepoint"]
     kprobes = [hook for hook in wanted if hook.kind != "tracepoint" and choice in FUNCTION_HOOKS]
     if choice != "fentry":
@@ -58,5 +61,6 @@ def choose(choice: str, kinds: Collection[str], phases: bool) -> list[Hook]:
         hooks += [Hook("tracepoint", "tcp_send_reset"), Hook("tracepoint", "tcp_retransmit_synack")]
     if set(kinds) & {"connect", "reject", "close", "message"}:
         without = "rejects, and every cause that a dropped packet shows"
-        hooks += [Hook("tracepoint", "kfree_skb", without), *_hooks_of_rules(choice)]
+        hooks += [Hook("tracepoint", "kfree_skb", without), *_optional(choice, _OF_RULES)]
+    hooks += _optional(choice, [_NAT])
     return hooks + with_stand_in("inet_sock_set_state")

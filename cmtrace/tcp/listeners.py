@@ -1,7 +1,7 @@
 """Who listens where, and who did a moment ago: a copy of the `listeners` map."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from cmtrace.events import NS_PER_S
@@ -52,16 +52,21 @@ class Listeners:
         self._unlisted: int | None = None
         self._open: dict[int, Listener] = {}
         self._closed: deque[Listener] = deque()
-        self._by_port: dict[tuple[int, int], list[Listener]] = {}
+        #: By port, and then by namespace.
+        self._by_port: dict[int, dict[int, list[Listener]]] = {}
         self._subscribers: list[Callable[[Listener], None]] = []
 
     def on_port(self, netns: int, port: int) -> Sequence[Listener]:
-        found = self._by_port.get((netns, port), ())
+        found = self._on_port(netns, port)
         if not any(each.closed_ns for each in found):
             return found
         # One that closed before its namespace began was in another that had the same number.
         oldest = max(self._session.netns_lives.began_ns(netns), kernel_ns() - REMEMBER_NS)
         return [each for each in found if not 0 < each.closed_ns < oldest]
+
+    def namespaces_with(self, port: int) -> Collection[int]:
+        """Those that have a listener on the port, or lately had."""
+        return self._by_port.get(port, {}).keys()
 
     def subscribe(self, on_change: Callable[[Listener], None]) -> None:
         """It is told of each listener that is open, and then of each that opens or closes."""
@@ -89,6 +94,9 @@ class Listeners:
             if entry and not (known and bytes(known.entry) == bytes(entry)):
                 self._take_in(inode, entry)
 
+    def _on_port(self, netns: int, port: int) -> Sequence[Listener]:
+        return self._by_port.get(port, {}).get(netns, ())
+
     def _take_in(self, inode: int, entry: Any) -> None:
         """`entry` is the struct listener that the map has now."""
         listener = self._describe(inode, entry)
@@ -102,7 +110,8 @@ class Listeners:
             self._open[inode] = listener
         # One that closed as it opened is a listen that failed.
         if listener.closed_ns != listener.opened_ns or not listener.closed_ns:
-            self._by_port.setdefault((listener.netns, listener.port), []).append(listener)
+            on_port = self._by_port.setdefault(listener.port, {})
+            on_port.setdefault(listener.netns, []).append(listener)
             self._tell(listener)
 
     def _tell(self, listener: Listener) -> None:
@@ -114,7 +123,7 @@ class Listeners:
         maps["listeners"].delete(listener.inode)
         # Of the listeners that share an address and port, the map `listening` names one, which may
         # be the one that has closed.
-        for other in self._by_port.get((listener.netns, listener.port), ()):
+        for other in self._on_port(listener.netns, listener.port):
             if not other.closed_ns and other.address == listener.address:
                 if not (entry := maps["listeners"].get(other.inode)) or entry.closed_ns:
                     continue
@@ -126,10 +135,12 @@ class Listeners:
             self._unlist(self._closed.popleft())
 
     def _unlist(self, listener: Listener) -> None:
-        where = listener.netns, listener.port
-        self._by_port[where].remove(listener)
-        if not self._by_port[where]:
-            del self._by_port[where]
+        on_port = self._by_port[listener.port]
+        on_port[listener.netns].remove(listener)
+        if not on_port[listener.netns]:
+            del on_port[listener.netns]
+        if not on_port:
+            del self._by_port[listener.port]
 
     def _describe(self, inode: int, entry: Any) -> Listener:
         endpoint = entry.endpoint

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from cmtrace.loader.btf import Btf
 
+#: Evidence that no program gives, and that only Python finds.
+_FOUND_LATER = {"no_real_server": False}
+
 
 class Outcome(NamedTuple):
     kind: str
@@ -19,15 +22,21 @@ class Outcome(NamedTuple):
     segment: str | None = None
     old_state: str | None = None
     new_state: str | None = None
+    #: Where the packet was dropped, as far as the kernel could tell.
+    hook: str | None = None
 
     def has(self, evidence: str) -> bool:
         return self.evidence[evidence]
+
+    def given(self, **evidence: bool) -> "Outcome":
+        """With what Python has found out since."""
+        return self._replace(evidence={**self.evidence, **evidence})
 
 
 class OutcomeNames:
     def __init__(self, types: Btf, drop_reasons: Mapping[int, str]) -> None:
         self._struct, self._drop_reasons = types.struct("outcome"), drop_reasons
-        self._evidence = types.constants("evidence")
+        self._evidence, self._hooks = types.constants("evidence"), types.names("hook")
         self._kinds, self._roles = types.names("kind"), types.names("role")
         self._segments, self._states = types.names("segment"), types.names("tcp_state")
 
@@ -40,7 +49,8 @@ class OutcomeNames:
         segment = self._segments[given.segment].replace("_", "-")
         return Outcome(
             kind=self._kinds[given.kind].lower(),
-            evidence={
+            evidence=_FOUND_LATER
+            | {
                 name.lower(): bool(given.evidence >> bit & 1)
                 for name, bit in self._evidence.items()
             },
@@ -50,4 +60,5 @@ class OutcomeNames:
             segment=segment if given.segment else None,
             old_state=self._states.get(given.old_state),
             new_state=self._states.get(given.new_state),
+            hook=self._hooks[given.hook].lower() if given.hook else None,
         )

@@ -11,7 +11,8 @@ from cmtrace.tcp.watched import Watched
 
 
 def start(session: Session) -> list[Tracer]:
-    tracer, namespaces = TcpTracer(session), Namespaces()
+    namespaces = Namespaces()
+    tracer = TcpTracer(session, namespaces)
     preexisting.seed(session, namespaces)
     watched = Watched(session, tracer.listeners, namespaces)
     return [tracer, QueuePoller(session, watched, tracer.hooks in hooks.FUNCTION_HOOKS)]

@@ -26,7 +26,8 @@ def _known(number: int) -> int | None:
 class Sections:
     def __init__(self, types: Btf, converters: Mapping[str, Converter]) -> None:
         """`converters` turn the bytes of a struct in a section into a value, by its name."""
-        self._types, self._converters = types, {"address": address_text, **converters}
+        self._types = types
+        self._converters = {"address": Memo(address_text).__getitem__, **converters}
         self._names = {number: name for name, number in types.constants("section").items()}
         self.head_bytes: int = types.struct("record").sections.offset
         self._read_head = unpacker(types.struct("section_head"), "type", "length").unpack_from

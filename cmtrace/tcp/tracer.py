@@ -5,10 +5,11 @@ from contextlib import suppress
 
 from cmtrace.errors import Unavailable
 from cmtrace.host.blind_spots import BlindSpot
+from cmtrace.host.namespaces import Namespaces
 from cmtrace.loader import tracefs
 from cmtrace.loader.objects import open_object
 from cmtrace.loader.probes import Probes
-from cmtrace.loader.ring import Ring
+from cmtrace.loader.ring import BATCH_RECORDS, Ring
 from cmtrace.model.batch import Batch
 from cmtrace.model.options import Options
 from cmtrace.session.clock import jiffy_ns
@@ -17,7 +18,11 @@ from cmtrace.session.tracer import ProbeTracer
 from cmtrace.tcp import canary, hooks
 from cmtrace.tcp.counts import Counts
 from cmtrace.tcp.decode import TcpDecoder
+from cmtrace.tcp.inquiry import Inquiry
 from cmtrace.tcp.listeners import Listeners
+from cmtrace.tcp.lookups import Lookups
+from cmtrace.tcp.outcome import OutcomeNames
+from cmtrace.tcp.translations import LateTranslations
 
 _NO_SUCH_REASON = _LARGEST_U32 = 0xFFFFFFFF
 _PORTS = 1 << 16
@@ -73,6 +78,7 @@ def plan(session: Session, choice: str) -> Plan:
     struggling = -(-options.max_connections // _STRUGGLING_ONE_IN)
     sizes |= dict.fromkeys(("awaited", "awaited_sockets"), struggling)
     sizes["tcp_ring"] = options.buffer_size
+    sizes["late_translations"] = LateTranslations.RING_BYTES
     if counting:
         sizes |= {"folds": 1, "fold_samples": 1, "turned_away": 1}
         sizes |= dict.fromkeys(("tallies", "failure_tallies"), counting.rows)
@@ -82,6 +88,8 @@ def plan(session: Session, choice: str) -> Plan:
     sizes["labelled_ports"] = min(max_ports, _PORTS) or 1
     if options.phases is False:
         sizes["setups"] = 1
+    if session.engine.name != "BCC":
+        sizes["outboxes"] = 1
 
     numbers = {name.lower(): number for number, name in _drop_reasons(session).items()}
     asked = dict(source.types.struct("drop_reasons")._fields_)
@@ -90,6 +98,7 @@ def plan(session: Session, choice: str) -> Plan:
         "jiffy_ns": jiffy_ns(),
         "canary": canary.MARK,
         "call_hooks": choice != "tracepoint",
+        "function_hooks": choice in hooks.FUNCTION_HOOKS,
         "phases": phases,
         "counting": bool(counting),
         "timing": bool(counting and counting.timing),
@@ -100,7 +109,7 @@ def plan(session: Session, choice: str) -> Plan:
 
 
 class TcpTracer(ProbeTracer):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, namespaces: Namespaces) -> None:
         self._session = session
         shows_resets = "message" in session.filters.events
         self._misses_resets = shows_resets and not _traces_all_resets(session)
@@ -109,11 +118,13 @@ class TcpTracer(ProbeTracer):
 
         self.listeners = Listeners(session)
         types = self._plan.source.types
-        self._decoder = TcpDecoder(
-            types, session.clock, session.owners, _drop_reasons(session), self.listeners.on_port
-        )
-        self._counts = Counts(session, types, self._decoder)
         self.ring = Ring(session.maps["tcp_ring"])
+        outcomes = OutcomeNames(types, _drop_reasons(session))
+        lookups = Lookups(session, namespaces, self.listeners, outcomes, self.ring.crowded)
+        self.inquiry = Inquiry(lookups, function_hooks=self.hooks in hooks.FUNCTION_HOOKS)
+        self._decoder = TcpDecoder(types, session.clock, session.owners, outcomes, self.inquiry)
+        self._counts = Counts(session, types, self._decoder)
+        self._translations = LateTranslations(session, types)
 
     def blind_spots(self) -> list[BlindSpot]:
         return self.probes.blind_spots() + [_UNTRACED_RESETS] * self._misses_resets
@@ -126,7 +137,9 @@ class TcpTracer(ProbeTracer):
             self._release(stopping=False)
         records = self.ring.read() + self._turned_away()
         self.listeners.refresh()
-        batch.events += self._decoder.decode(records)
+        events = self._decoder.decode(records)
+        batch.events += self._translations.apply(events, len(records) < BATCH_RECORDS)
+        batch.events += self.inquiry.answered(final=not self._session.state.enabled)
 
     def release(self) -> None:
         self._release(stopping=True)
@@ -135,6 +148,12 @@ class TcpTracer(ProbeTracer):
         self._release(stopping=False)
         self.listeners.refresh()
         self._counts.sweep(batch)
+        batch.events += self.inquiry.answered(final=not self._session.state.enabled)
+
+    def close(self) -> None:
+        self.inquiry.close()
+        self._translations.close()
+        super().close()
 
     def _turned_away(self) -> list[bytes]:
         """The records that the ring refused, up to where it has been read."""

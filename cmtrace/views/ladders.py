@@ -5,8 +5,11 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 
-from cmtrace.events import NS_PER_S, Event, Lost, format_time
+from cmtrace.events import NS_PER_S, Event, Lost, format_time, parse_time
 from cmtrace.model.matching import Test
+from cmtrace.model.paths import is_on_the_way, own_addresses
+from cmtrace.views.ladder import Ladder
+from cmtrace.views.pairing import CROWD, link_of
 
 #: How long a finished connection waits for its other end, or for an event that comes late.
 _PATIENCE_NS = 2 * NS_PER_S
@@ -14,78 +17,10 @@ _PATIENCE_NS = 2 * NS_PER_S
 _RENEWAL_NS = 8 * NS_PER_S
 #: What may wait to be drawn.
 MAX_LADDERS, MAX_HELD_EVENTS = 50_000, 300_000
-MAX_EVENTS_AT_END = 1_000
-_MAX_LATE_SORTS = 32
-#: What both ends know of their connection.
-Link = tuple[object, ...]
-
-
-class Ladder:
-    def __init__(self, number: int) -> None:
-        self.number = number
-        #: The events of the "client" and of the "server".
-        self.ends: dict[str, list[Event]] = {}
-        self.conns: dict[str, int] = {}
-        self.link: Link | None = None
-        self.open_ends: set[str] = set()
-        #: The times of its latest event, and of the latest closing of an end.
-        self.last_time = self.end_time = ""
-        #: Whether one of its events, kept or not, passed the outcome filters.
-        self.picked = False
-        self.queued = False
-        #: The sum of the `count` of the events that it had no room for.
-        self.left_out = 0
-        self._late_sorts: tuple[object, ...] = ()
-
-    def size(self) -> int:
-        return sum(map(len, self.ends.values()))
-
-    def keep(self, role: str, event: Event) -> bool:
-        """A full end still takes the first event of each sort, so that the verdict is right."""
-        end = self.ends.setdefault(role, [])
-        if len(end) >= MAX_EVENTS_AT_END:
-            sort = (role, event.event, event.ok, event.cause)
-            if sort in self._late_sorts or len(self._late_sorts) >= _MAX_LATE_SORTS:
-                self.left_out += event.count
-                return False
-            self._late_sorts += (sort,)
-        end.append(event)
-        return True
-
-    def events(self) -> list[tuple[str, Event]]:
-        pairs = [(role, event) for role, events in self.ends.items() for event in events]
-        return sorted(pairs, key=lambda pair: pair[1].time)
-
-    def clock_error_ns(self) -> int:
-        """The least by which the server's clock is ahead, or if negative behind.
-
-        The server cannot hear of a connection before the client began it, and the client cannot
-        have its answer before the server had the request.
-        """
-        client, server = self.ends.get("client"), self.ends.get("server")
-        if not client or not server or client[0].host == server[0].host:
-            return 0
-        began = min(e.time_ns - (getattr(e, "handshake_ns", 0) or 0) for e in client)
-        heard = min(e.time_ns - (getattr(e, "queue_ns", 0) or 0) for e in server)
-        outcome = next((event for event in client if event.event == "connect"), None)
-        if not outcome or all(event.event not in ("accept", "reject") for event in server):
-            return 0
-        if heard < began:
-            return heard - began
-        # A server may learn of the connection only from the last message, a round trip later.
-        latest = outcome.time_ns + (outcome.time_ns - began)
-        from_handshake = any(event.event in ("state", "message", "reject") for event in server)
-        return max(heard - latest, 0) if from_handshake and not outcome.cause else 0
-
-
-def _link(event: Event, role: str) -> Link | None:
-    if not (event.laddr and event.raddr and event.lport and event.rport):
-        ids = (event.comm_id, event.remote_comm_id)
-        return (event.proto, ids[role == "server"]) if ids[role == "server"] else None
-    ends = ((event.laddr, event.lport), (event.raddr, event.rport))
-    local = event.raddr.startswith("127.") or event.raddr == "::1"
-    place = (event.host, event.netns) if local else None
-    return (event.proto, place, *(ends if role == "client" else ends[::-1]))
+#: By default, Linux gives up on a SYN after about this long.
+_LAST_SYN_NS = 135 * NS_PER_S
+#: How many of the latest ladders with one link or stem can be found by it.
+_MAX_ALIKE = 8
 
 
 class Ladders:
@@ -96,7 +31,10 @@ class Ladders:
         #: By number, oldest first. A plain dict is slow to give up its first item again and again.
         self._all: OrderedDict[int, Ladder] = OrderedDict()
         self._by_conn: dict[int, Ladder] = {}
-        self._by_link: dict[Link, Ladder] = {}
+        #: By each link, and by the stem of each flow. The latest come last.
+        self._alike: dict[object, list[Ladder]] = {}
+        #: The numbers of those that have a flow and have not opened.
+        self._attempts: set[int] = set()
         #: A heap of the ladders of which an end has closed: when its wait began, and its number.
         self._queue: list[tuple[str, int]] = []
         self.held_events = 0
@@ -108,13 +46,21 @@ class Ladders:
             if type(event) is Lost:
                 continue
             role = self._role(event)
-            ladder = self._ladder_for(event, role)
-            if role not in ladder.ends:
+            if not (ladder := self._by_conn.get(event.conn or 0)):
+                ladder = Ladder(next(self._numbers), event)
+                self._all[ladder.number] = ladder
+            if event.conn and role not in ladder.conns:
+                ladder.conns[role], self._by_conn[event.conn] = event.conn, ladder
                 ladder.open_ends.add(role)
+            if ladder.identity.learn(event, role):
+                ladder = self._join_the_sure(ladder)
             self.held_events += ladder.keep(role, event)
             ladder.picked = ladder.picked or all(test(event) for test in self._picks)
             ladder.last_time = max(ladder.last_time, event.time)
-            if event.event == "close" or not event.conn or _is_final_failure(event):
+            if not event.conn:
+                ladder.end_time = ladder.end_time or ladder.last_time
+                self._enqueue(ladder)
+            elif event.event == "close" or _is_final_failure(event):
                 self._close_end(ladder, role)
 
     def due(self, now_ns: int) -> Iterator[Ladder]:
@@ -124,12 +70,16 @@ class Ladders:
         while self._queue and self._queue[0][0] < quiet:
             if not (ladder := self._all.get(heapq.heappop(self._queue)[1])):
                 continue
+            ladder.queued = False
+            ladder = self._join_the_likely(ladder)
             if self._expects_more(ladder):
-                ladder.queued = False
+                continue
+            if (next_syn := _next_syn(ladder)) >= quiet:
+                self._enqueue(ladder, next_syn)
             elif ladder.last_time < quiet or ladder.end_time < overdue:
                 yield self._remove(ladder)
             else:
-                heapq.heappush(self._queue, (ladder.last_time, ladder.number))
+                self._enqueue(ladder)
         yield from self._overflow()
 
     def rest(self) -> Iterator[Ladder]:
@@ -140,12 +90,16 @@ class Ladders:
         if role in ladder.open_ends:
             ladder.open_ends.remove(role)
             ladder.end_time = ladder.last_time
+        self._enqueue(ladder)
+
+    def _enqueue(self, ladder: Ladder, since: str = "") -> None:
         if not ladder.queued:
             ladder.queued = True
-            heapq.heappush(self._queue, (ladder.last_time, ladder.number))
+            heapq.heappush(self._queue, (since or ladder.last_time, ladder.number))
 
     def _expects_more(self, ladder: Ladder) -> bool:
-        return bool(ladder.open_ends) or (self._several_clocks and len(ladder.ends) < 2)
+        has_both = "client" in ladder.ends and "server" in ladder.ends
+        return bool(ladder.open_ends) or (self._several_clocks and not has_both)
 
     def _overflow(self) -> Iterator[Ladder]:
         while len(self._all) > MAX_LADDERS or self.held_events > MAX_HELD_EVENTS:
@@ -157,48 +111,104 @@ class Ladders:
             self._queue = sorted(entry for entry in self._queue if entry[1] in self._all)
 
     def _role(self, event: Event) -> str:
+        if not event.conn and is_on_the_way(event):
+            return "path"
         if event.role is None and not event.conn:
             # A reset from a socket that is gone: only its addresses say which end sent it.
-            return "client" if _link(event, "client") in self._by_link else "server"
+            as_client = link_of(event, own_addresses(event, True), True)
+            return "client" if as_client in self._alike else "server"
         return "client" if event.role == "client" else "server"
 
-    def _ladder_for(self, event: Event, role: str) -> Ladder:
-        ladder = self._by_conn.get(event.conn or 0)
-        if ladder and ladder.link:
-            return ladder
-        link = _link(event, role)
-        match = self._by_link.get(link) if link else None
-        if match and event.conn and role in match.conns:
-            match = None  # a later connection with the same addresses
-        if match and ladder:
-            self._join(self._remove(ladder), match)
-        ladder = match or ladder or Ladder(next(self._numbers))
-        self._all[ladder.number] = ladder
-        if link:
-            ladder.link, self._by_link[link] = link, ladder
-        if event.conn:
-            ladder.conns[role], self._by_conn[event.conn] = event.conn, ladder
+    def _join_the_sure(self, ladder: Ladder) -> Ladder:
+        others = [each for stem in ladder.identity.stems() for each in self._alike.get(stem, ())]
+        others += [
+            _meant_by(ladder, self._alike[link])
+            for link in ladder.identity.links
+            if link in self._alike
+        ]
+        for other in others:
+            is_another = other is not ladder and other.number in self._all
+            if is_another and ladder.identity.is_surely(other.identity):
+                ladder = self._join(ladder, other)
+        self._index(ladder)
         return ladder
 
-    def _join(self, part: Ladder, whole: Ladder) -> None:
-        """`part` has the events of an end from before it had its addresses."""
-        for role, events in part.ends.items():
-            self.held_events += sum(whole.keep(role, event) for event in events)
-        whole.open_ends |= part.open_ends
-        whole.left_out += part.left_out
-        whole.picked |= part.picked
+    def _join_the_likely(self, ladder: Ladder) -> Ladder:
+        """This waits until a ladder is due, so that each has had time to find a surer partner."""
+        if not ladder.identity.flows:
+            return ladder
+        alike = (each for key in _keys(ladder) for each in self._alike.get(key, ()))
+        if not (others := {each for each in alike if each is not ladder}):
+            return ladder
+        began_ns, crowded = ladder.identity.began_ns(), len(self._attempts) > CROWD
+        gaps = {other: abs(other.identity.began_ns() - began_ns) for other in others}
+        for other in sorted(others, key=lambda each: (gaps[each], each.number)):
+            renumbered = ladder.identity.is_renumbered(other.identity, self._several_clocks)
+            if renumbered or ladder.identity.is_translated(other.identity, crowded):
+                ladder = self._join(ladder, other)
+                ladder.flows_differ |= renumbered
+                self._index(ladder)
+        return ladder
+
+    def _join(self, one: Ladder, other: Ladder) -> Ladder:
+        whole, part = (one, other) if one.number < other.number else (other, one)
+        self._remove(part)
+        self.held_events -= whole.size()
+        whole.absorb(part)
+        self.held_events += whole.size()
+        for conn in part.conns.values():
+            self._by_conn[conn] = whole
+        if part.end_time:
+            self._enqueue(whole)
+        return whole
+
+    def _index(self, ladder: Ladder) -> None:
+        for key in _keys(ladder):
+            if ladder not in (alike := self._alike.setdefault(key, [])):
+                alike.append(ladder)
+                del alike[:-_MAX_ALIKE]
+        if ladder.identity.opened:
+            self._attempts.discard(ladder.number)
+        elif ladder.identity.flows:
+            self._attempts.add(ladder.number)
 
     def _remove_oldest(self) -> Ladder:
-        return self._remove(next(iter(self._all.values())))
+        return self._remove(self._join_the_likely(next(iter(self._all.values()))))
 
     def _remove(self, ladder: Ladder) -> Ladder:
         del self._all[ladder.number]
+        self._attempts.discard(ladder.number)
         self.held_events -= ladder.size()
         for conn in ladder.conns.values():
             self._by_conn.pop(conn, None)
-        if ladder.link and self._by_link.get(ladder.link) is ladder:
-            del self._by_link[ladder.link]
+        for key in _keys(ladder):
+            if ladder in (alike := self._alike.get(key, [])):
+                alike.remove(ladder)
+                if not alike:
+                    del self._alike[key]
         return ladder
+
+
+def _keys(ladder: Ladder) -> tuple[object, ...]:
+    return (*ladder.identity.links, *ladder.identity.stems())
+
+
+def _meant_by(ladder: Ladder, alike: list[Ladder]) -> Ladder:
+    """Addresses are used again, so they mean the latest. But a reset with neither socket nor flow
+    belongs in its own namespace, if another has the same addresses."""
+    if not (ladder.conns or ladder.identity.flows):
+        alike = [each for each in alike if each.identity.shares_netns(ladder.identity)] or alike
+    return alike[-1]
+
+
+def _next_syn(ladder: Ladder) -> str:
+    """For a request that has no socket at either end, about when its client will try again: each
+    wait is as long as all those before it, and timers run late."""
+    if ladder.conns or not ladder.identity.flows:
+        return ""
+    last_ns = parse_time(ladder.last_time)
+    so_far_ns = last_ns - ladder.identity.began_ns()
+    return format_time(last_ns + so_far_ns * 5 // 4) if so_far_ns < _LAST_SYN_NS else ""
 
 
 def _is_final_failure(event: Event) -> bool:

@@ -38,6 +38,11 @@ def _histograms(name: str, meaning: str, label: str, histograms: Histograms) -> 
     return family
 
 
+def _cause(event: Event) -> str:
+    """A port's successful accepts are one series, whether or not they were retried."""
+    return "" if event.ok and event.event == "accept" else event.cause or ""
+
+
 class Metrics(View, Collector):
     def __init__(
         self, max_ports: int, health: Callable[[], Health], about: Mapping[str, str]
@@ -65,7 +70,7 @@ class Metrics(View, Collector):
                 for event in events:
                     if type(event) is not Lost:
                         outcome = "ok" if event.ok else "failed"
-                        labels = (event.proto or "", event.event, outcome, event.cause or "")
+                        labels = (event.proto or "", event.event, outcome, _cause(event))
                         self._events[(*labels, self._port(event, other))] += event.count
             for timing in batch.timings():
                 proto = timing.event.proto or ""

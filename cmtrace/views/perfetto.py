@@ -1,13 +1,13 @@
 """Ladders as a Trace Event file: a track for each end, and a slice for each phase."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, groupby
 
 from cmtrace.events import Accept, Close, Connect, Event
 from cmtrace.host.output import Output
 from cmtrace.model.encoding import json_lines
 from cmtrace.views import words
-from cmtrace.views.ladders import Ladder
+from cmtrace.views.ladder import Ladder
 from cmtrace.views.timeline import owner, title
 
 Entry = dict[str, object]
@@ -27,6 +27,16 @@ def _slices(event: Event) -> Iterator[tuple[str, int, int]]:
         yield "accept_queue", end_ns - event.queue_ns, event.queue_ns
 
 
+def _tracks(ladder: Ladder) -> Iterator[tuple[str, str, list[Event]]]:
+    """Role, process and events. Each namespace on the way counts as a process."""
+    for role, events in ladder.ends.items():
+        if role != "path":
+            yield role, owner(events), events
+            continue
+        for place, drops in groupby(sorted(events, key=words.namespace), words.namespace):
+            yield "on the way", place, list(drops)
+
+
 class Perfetto:
     def __init__(self, output: Output) -> None:
         self._output = output
@@ -42,10 +52,11 @@ class Perfetto:
             day_ns = 86_400 * 10**9
             self._origin_ns = (ladder.events()[0][1].time_ns // day_ns - 1) * day_ns
         left_out = f", {ladder.left_out:,} events left out" if ladder.left_out else ""
+        name = f"{title(ladder)}{left_out}" + ", flows differ" * ladder.flows_differ
         entries = [
             entry
-            for role, events in ladder.ends.items()
-            for entry in self._track(f"{role} {title(ladder)}{left_out}", events, self._origin_ns)
+            for role, who, events in _tracks(ladder)
+            for entry in self._track(who, f"{role} {name}", events, self._origin_ns)
         ]
         self._output.write(self._separator + json_lines(entries)[:-1].replace(b"\n", b",\n"))
         self._separator = b",\n"
@@ -53,8 +64,7 @@ class Perfetto:
     def finish(self) -> None:
         self._output.write(b'\n],"otherData":{"origin_ns":"%d"}}\n' % (self._origin_ns or 0))
 
-    def _track(self, name: str, events: list[Event], origin_ns: int) -> Iterator[Entry]:
-        who = owner(events)
+    def _track(self, who: str, name: str, events: list[Event], origin_ns: int) -> Iterator[Entry]:
         is_new = who not in self._processes
         pid = self._processes.setdefault(who, len(self._processes) + 1)
         track = {"pid": pid, "tid": next(self._tracks), "cat": events[0].proto}

@@ -69,6 +69,8 @@ class TextStream(View):
             if ports != last_ports or who != last_who:
                 subject = templates[who] % ports if all(ports) else self._subject(event)
                 last_who, last_ports = who, ports
+            if event.nat_addr or event.snat_addr:
+                result = f"{result}, {printable(words.translation(event))}"
             lines.append(f"{stamp}  {subject} {result}")
             if event.detail or event.proto != "tcp" or phases:
                 lines += self._notes(event)
@@ -119,5 +121,7 @@ class TextStream(View):
         return [
             self._indent + line
             for note in filter(None, notes)
-            for line in textwrap.wrap(printable(note), WIDTH - len(self._indent))
+            for line in textwrap.wrap(
+                printable(note), WIDTH - len(self._indent), break_on_hyphens=False
+            )
         ]

@@ -11,13 +11,18 @@ from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import event_objects, json_lines
 from cmtrace.model.filters import Filters, Group
 from cmtrace.model.matching import Test
+from cmtrace.model.paths import Addresses, beyond_nat, own_addresses
 from cmtrace.model.text import duration, endpoint, plural, printable, process
 from cmtrace.views import words
-from cmtrace.views.ladders import MAX_EVENTS_AT_END, Ladder, Ladders
+from cmtrace.views.ladder import MAX_EVENTS_AT_END, Ladder
+from cmtrace.views.ladders import Ladders
 from cmtrace.views.times import local_clock, local_date
 
 _PICKING: tuple[Group, ...] = ("kind", "outcome", "decoded")
 _SIDE, _GAP = 42, 21
+_STEPS = ("state", "message", "call")
+_STOPPED = "-" * 8 + "x "
+_FLOWS_DIFFER = "paired by addresses alone: the flows differ, as they do through some middleboxes"
 #: TCP's ordinary segments are not traced, but these changes happen only as one is sent.
 _SENT_WITH = {"SYN_SENT": "SYN", "FIN_WAIT1": "FIN", "LAST_ACK": "FIN"}
 
@@ -72,12 +77,15 @@ class Timeline(View):
 
 def _is_a_quiet_listener(ladder: Ladder) -> bool:
     events = (event for end in ladder.ends.values() for event in end)
-    return not ladder.link and all(e.ok and e.role != "client" and not e.raddr for e in events)
+    quiet = all(e.ok and e.role != "client" and not e.raddr for e in events)
+    return quiet and not ladder.identity.links
 
 
 def telling_event(ladder: Ladder) -> Event | None:
     """The event that best says how the connection went."""
-    events = [e for _, e in ladder.events() if e.event not in ("state", "message", "call")]
+    outcomes = [each for each in ladder.events() if each[1].event not in _STEPS]
+    # A drop on the way decides nothing if more happened after it.
+    events = [e for role, e in outcomes if role != "path" or e is outcomes[-1][1]]
     worst_first = sorted(
         events,
         key=lambda e: (e.ok, not e.cause, e.cause == "peer_reset", e.event != "connect"),
@@ -93,14 +101,32 @@ def clock_warning(ladder: Ladder) -> str | None:
     return f"the clocks disagree: {server} is at least {duration(abs(error_ns))} {way} {client}"
 
 
-def _known_parts(event: Event) -> int:
-    return sum(map(bool, (event.laddr, event.lport, event.raddr, event.rport)))
+def _known_parts(event: Event) -> tuple[int, int]:
+    """Of its own addresses, and of their translations."""
+    own = sum(map(bool, (event.laddr, event.lport, event.raddr, event.rport)))
+    return own, bool(event.nat_addr) + bool(event.snat_addr)
+
+
+def _both_sides(ladder: Ladder) -> tuple[Addresses, Addresses]:
+    """The addresses before and after NAT. An end's own word is best, and then the other's."""
+    best = {role: max(events, key=_known_parts) for role, events in ladder.ends.items()}
+    most = max(_known_parts(event)[0] for event in best.values())
+    stages: list[Addresses] = []
+    for role in ("client", "path", "server"):
+        if role in best and _known_parts(best[role])[0] == most:
+            own = own_addresses(best[role], role == "client")
+            beyond = beyond_nat(best[role], own)
+            if role == "client":
+                stages += own, beyond
+            elif role == "server" or len(set(stages)) < 2:  # a drop may come before the last NAT
+                stages += beyond, own
+    return stages[0], stages[-1]
 
 
 def title(ladder: Ladder) -> str:
-    role, event = max(ladder.events(), key=lambda pair: _known_parts(pair[1]))
-    ends = [endpoint(event.laddr, event.lport), endpoint(event.raddr, event.rport)]
-    return f"{event.proto} " + " -> ".join(ends if role == "client" else ends[::-1])
+    before, after = (" -> ".join(endpoint(*end) for end in each) for each in _both_sides(ladder))
+    translated = f", after NAT {after}" if after != before else ""
+    return f"{ladder.identity.first.proto} {before}{translated}"
 
 
 def owner(events: Sequence[Event]) -> str:
@@ -126,7 +152,22 @@ def _arrow(role: str, event: Event) -> str:
 def _wrap(text: str, width: int, indent: str = "") -> list[str]:
     """Most texts fit, and textwrap is slow to find that out."""
     text = printable(text)
-    return [text] if len(text) <= width else textwrap.wrap(text, width, subsequent_indent=indent)
+    if len(text) <= width:
+        return [text]
+    return textwrap.wrap(text, width, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def _label(event: Event) -> str:
+    return words.result(event) if event.event in _STEPS else f"{event.event} {words.result(event)}"
+
+
+def _drop_on_the_way(offset: str, event: Event) -> Iterator[str]:
+    """It starts between the ends and breaks the server's line, so that it is seen as neither's."""
+    arrow = _STOPPED
+    for text in (f"on the way: {_label(event)}", words.drop_place(event)):
+        for line in _wrap(text, _GAP - len(_STOPPED) + _SIDE):
+            yield f"{offset:>11} {'':{_SIDE}} |{arrow:{len(_STOPPED)}}{line}"
+            offset = arrow = ""
 
 
 class TextLadders:
@@ -151,6 +192,9 @@ class TextLadders:
         yield f"{'':11} {client:>{_SIDE}} |{'':{_GAP}}| {server}"
         for role, event in events:
             offset, arrow = f"+{duration(event.time_ns - first.time_ns)}", _arrow(role, event)
+            if role == "path":
+                yield from _drop_on_the_way(offset, event)
+                continue
             for text in self._texts(event):
                 left, right = (text, "") if role == "client" else ("", text)
                 yield f"{offset:>11} {left:>{_SIDE}} |{arrow}| {right}"
@@ -165,10 +209,14 @@ class TextLadders:
             yield text if outcome.ok else paint(text, "red")
         if warning := clock_warning(ladder):
             yield paint(printable(f"warning: {warning}"), "yellow")
+        if ladder.flows_differ:
+            yield paint(f"warning: {_FLOWS_DIFFER}", "yellow")
 
     def _texts(self, event: Event) -> list[str]:
-        step = event.event in ("state", "message", "call")
-        texts = [words.result(event) if step else f"{event.event} {words.result(event)}"]
+        texts = [_label(event)]
+        placed = event.drop_hook or event.drop_device or event.drop_netns not in (None, event.netns)
+        if placed and event.drop_reason != "NO_SOCKET":  # that place is the server
+            texts.append(f"dropped {words.drop_place(event)}")
         if self._phases and (phases := words.phases(event)):
             texts.append(phases)
         return [line for text in texts for line in _wrap(text, _SIDE)]
@@ -186,6 +234,7 @@ class JsonLadders:
         row["clock_error_ns"] = ladder.clock_error_ns() or None
         row["events"] = event_objects([event for _, event in ladder.events()])
         row["left_out"] = ladder.left_out
+        row["flows_differ"] = ladder.flows_differ
         self._output.write(json_lines([row]))
 
     def finish(self) -> None:

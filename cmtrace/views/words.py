@@ -5,7 +5,7 @@ from typing import Any
 
 from cmtrace.events import TYPES, Accept, Call, Close, Connect, Event, Listen, Message, State
 from cmtrace.model.memo import Memo
-from cmtrace.model.text import duration, plural
+from cmtrace.model.text import duration, endpoint, plural
 
 PHASE_ORDER = ["socket", "bind", "resolve_addr", "resolve_route", "app", "route", "handshake"]
 PHASE_ORDER += ["wakeup", "setup", "runqueue", "accept_queue"]
@@ -46,7 +46,10 @@ def _connect(event: Connect) -> str:
 
 
 def _accept(event: Accept) -> str:
-    return "ok" if event.queue_ns is None else f"ok queued {duration(event.queue_ns)}"
+    words = "ok" if event.queue_ns is None else f"ok queued {duration(event.queue_ns)}"
+    if event.retries:
+        words = f"{words}, {plural(event.retries, 'retry')}"
+    return f"{words} {event.cause}" if event.cause else words
 
 
 def _close(event: Close) -> str:
@@ -84,6 +87,27 @@ SUCCESSES |= {Listen: _listen, Connect: _connect, Accept: _accept, Close: _close
 def result(event: Event) -> str:
     words = (SUCCESSES if event.ok else _STEPS).get(type(event), failure)(event)
     return words if event.count == 1 else f"{words} x{event.count:,}"
+
+
+def translation(event: Event) -> str:
+    """For an event that has a `nat_addr` or an `snat_addr`."""
+    server = event.nat_addr and endpoint(event.nat_addr, event.nat_port)
+    client = event.snat_addr and endpoint(event.snat_addr, event.snat_port)
+    if event.role == "client":
+        parts = ["via NAT", server and f"to {server}", client and f"as {client}"]
+        return " ".join(filter(None, parts))
+    parts = [server and f"asked for {server}", client and f"really from {client}"]
+    return ", ".join(filter(None, parts))
+
+
+def namespace(event: Event) -> str:
+    """That of the event's drop."""
+    netns = event.drop_netns or event.netns
+    return f"netns {netns or '?'}" + (f" on {event.host}" if event.host else "")
+
+
+def drop_place(event: Event) -> str:
+    return "in " + ", ".join(filter(None, (namespace(event), event.drop_hook, event.drop_device)))
 
 
 def phases(event: Event) -> str | None:

@@ -6,7 +6,8 @@ import pytest
 
 from cmtrace.model.batch import Batch
 from cmtrace.views import ladders
-from cmtrace.views.ladders import MAX_EVENTS_AT_END, Ladders
+from cmtrace.views.ladder import MAX_EVENTS_AT_END
+from cmtrace.views.ladders import Ladders
 from cmtrace.views.timeline import Timeline
 from tests.program import cmtrace, rows
 from tests.unit.samples import SERVER, START_NS, event, recording

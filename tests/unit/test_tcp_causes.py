@@ -1,98 +1,76 @@
 """From a record's bytes to its cause and sentence. tests/live shows that the kernel gives them."""
 
 import ctypes
-import errno
-from ipaddress import ip_address
-from types import SimpleNamespace
+from collections import Counter
 
 import pytest
 
 from cmtrace.causes import CAUSES
+from cmtrace.drops import DROPS
+from cmtrace.firewall.finding import Finding
+from cmtrace.host.conntrack import State
+from cmtrace.host.paths import Entry, Path, Route
 from cmtrace.loader.btf import filled
-from cmtrace.loader.objects import open_object
-from cmtrace.model.addresses import IPV4_MAPPED
-from cmtrace.session.owners import Owner, Owners
-from cmtrace.tcp import causes
-from cmtrace.tcp.decode import TcpDecoder
-from cmtrace.tcp.listeners import Listener
+from cmtrace.session.owners import Owner
+from cmtrace.tcp import causes, lookups
+from cmtrace.tcp.lookups import Holder, Queue
+from tests.unit.tcp_records import (
+    DROP_NUMBERS,
+    NOW_NS,
+    OUTCOMES,
+    TYPES,
+    address,
+    call,
+    decode,
+    ending,
+    failed,
+    listener,
+    record,
+    section,
+)
 
-TYPES = open_object("tcp").types
-NOW_NS = 10**12
-DROPS = "NOT_SPECIFIED NO_SOCKET NETFILTER_DROP NEIGH_FAILED IP_RPFILTER TCP_MD5FAILURE XFRM_POLICY"
-DROP_NUMBERS = {name: number for number, name in enumerate(DROPS.split(), 2)}
+CLIENT, SERVER = ("192.0.2.1", 40000), ("192.0.2.2", 5432)
 THERE = "run `cmtrace --port 5432` on 192.0.2.2"
 SYN = "the SYN to 192.0.2.2:5432"
+ROUTE = "the route leaves by eth0 for 192.0.2.254"
+NGINX = Owner(9, "nginx")
 
 
-def address(text):
-    return (IPV4_MAPPED + ip_address(text).packed)[-16:]
+def path(arrives=None, leaves=False, to=SERVER, virtual=False, entries=(), xdp=()):
+    routes = (Route(1, "eth0", None, "192.0.2.254"),)
+    return {"follow": Path(routes, arrives, leaves, CLIENT, to, virtual, entries, xdp)}
 
 
-def section(name, members):
-    """Bytes stand for a struct or an array among the members."""
-    ctype = TYPES.struct(name)
-    body = filled(ctype, {m: v for m, v in members.items() if not isinstance(v, bytes)})
-    for member, value in members.items():
-        if isinstance(value, bytes):
-            ctypes.memmove(ctypes.byref(body, getattr(ctype, member).offset), value, len(value))
-    padded = bytes(body) + bytes(-ctypes.sizeof(body) % 8)
-    head = TYPES.struct("section_head")(TYPES.constants("section")[name], 8 + len(padded))
-    return bytes(head) + padded
+def left_by_server(error, evidence, state="ESTABLISHED"):
+    """Its testimony, of a moment before."""
+    head = TYPES.struct("record").from_buffer_copy(
+        ending(error, evidence, state=state).ljust(ctypes.sizeof(TYPES.struct("record")), b"\0")
+    )
+    outcome = OUTCOMES.read(bytes(head.id.outcome))
+    return {"testimony": lookups.Testimony(outcome, NGINX, 2, SERVER, CLIENT, NOW_NS - 1, 5)}
 
 
-def record(kind, evidence="", error=None, drop=None, state=None, **sections):
-    """Of the client 192.0.2.1:40000 and the server 192.0.2.2:5432."""
-    server = kind in ("listen", "accept", "reject")
-    ends = [("192.0.2.1", 40000), ("192.0.2.2", 5432)]
-    (laddr, lport), (raddr, rport) = ends[::-1] if server else ends
-    outcome = {
-        "kind": TYPES.enum("kind")[kind.upper()],
-        "role": TYPES.enum("role")["SERVER" if server else "CLIENT"],
-        "evidence": sum(1 << TYPES.constants("evidence")[e.upper()] for e in evidence.split()),
-        "error": getattr(errno, error) if error else 0,
-        "drop_reason": DROP_NUMBERS.get(drop, 0),
-        "old_state": TYPES.enum("tcp_state").get(state, 0),
-        "port": 5432,
-    }
-    identity = {"outcome": outcome, "tuple": {"lport": lport, "rport": rport, "netns": 1}}
-    head = filled(TYPES.struct("record"), {"time_ns": NOW_NS, "id": identity})
-    ctypes.memmove(ctypes.byref(head.id.tuple.laddr), address(laddr), 16)
-    if kind != "listen":
-        ctypes.memmove(ctypes.byref(head.id.tuple.raddr), address(raddr), 16)
-    else:
-        ctypes.memset(ctypes.byref(head.id.tuple.raddr), 0xFF, 16)
-    if drop:
-        sections.setdefault("destination", {"address": address("192.0.2.2"), "port": 5432})
-    if kind == "close":
-        sections.setdefault("totals", {})
-    tail = b"".join(section(*each) for each in sections.items())
-    return bytes(head)[: TYPES.struct("record").sections.offset] + tail
+def site(netns=2, **members):
+    return {"drop_netns": netns} | {name: text.encode() for name, text in members.items()}
 
 
-def decode(raw, listeners=()):
-    owners = Owners(TYPES, {"cgroup_paths": {}}, None, lineages=None)
-    reasons = {number: name for name, number in DROP_NUMBERS.items()}
-    clock = SimpleNamespace(offset_ns=0)
-    (event,) = TcpDecoder(TYPES, clock, owners, reasons, lambda *port: listeners).decode([raw])
-    return event
+def filtered(evidence="drop_inbound", hook="forward", **more):
+    """A failed connect whose SYN netfilter dropped in a router."""
+    packet = {"saddr": address("198.51.100.1"), "daddr": address("192.0.2.2"), "protocol": 6}
+    packet |= {"sport": 50000, "dport": 5432, "device_index": 2, "route_index": 3}
+    place = site(in_device="lan", out_device="wan")
+    sections = {"drop_site": place, "filtered_packet": packet} | more
+    return failed("ETIMEDOUT", evidence, "NETFILTER_DROP", hook=hook, **sections)
 
 
-def listener(at, closed_ns=0):
-    return [Listener(1, Owner(812, "postgres"), 1, at, 5432, False, 1, closed_ns)]
-
-
-def call(kind, error, evidence="", **sections):
-    return record(kind, f"failed at_once {evidence}", error, **sections)
-
-
-def failed(error, evidence="", drop=None, **sections):
-    return record("connect", f"failed {evidence}", error, drop, **sections)
-
-
-def ending(error, evidence="", drop=None, state="ESTABLISHED", **totals):
-    return record("close", f"failed {evidence}", error, drop, state, totals=totals)
-
-
+AWAY = path(leaves=True)
+THROUGH = "on its way through netns 2 (forward, from lan to wan)"
+AFTER_NAT = {"evidence": "drop_inbound by_conntrack", "hook": "postrouting"}
+AFTER_NAT |= {"tracking": {"status_bits": 0x190}}
+LEAVING = THROUGH.replace("forward", "postrouting")
+SILENCE = {"silence": {"before_write_ns": 300 * 10**9}}
+FORGOT = "a NAT, firewall or balancer on the way forgot the connection"
+PEER = {"pid": 9, "netns": 2, "comm": b"nginx"}
 RANGE = {"lowest": 32768, "highest": 60999}
 HOLDER = bytes(filled(TYPES.struct("owner"), {"pid": 9, "flags": 1})).replace(
     bytes(15) + b"\1", b"redis".ljust(15, b"\0") + b"\1"
@@ -103,10 +81,14 @@ EARLIER = {"drops": 1, "reason": DROP_NUMBERS["NETFILTER_DROP"]}
 RETRIED = {"resends": {"retries": 2}}
 
 # fmt: off
-#: The record, the cause, the sentence, and any listeners on the port.
+#: The record, the cause, the sentence, and what can be found out about the host.
 CASES = [
     (call("connect", "EADDRNOTAVAIL", "port_sought no_port", port_range=RANGE), "ports_exhausted",
      "no port of 32768-60999 (net.ipv4.ip_local_port_range) is free towards 192.0.2.2:5432"),
+    (call("connect", "EADDRNOTAVAIL", "port_sought no_port", port_range=RANGE), "ports_exhausted",
+     "no port of 32768-60999 (net.ipv4.ip_local_port_range) is free towards 192.0.2.2:5432; of the "
+     "sockets that hold them: 28,000 in TIME_WAIT, 232 in CLOSE_WAIT (nginx, pid 9)",
+     {"port_holders": Counter({Holder("TIME_WAIT"): 28_000, Holder("CLOSE_WAIT", NGINX): 232})}),
     (call("connect", "EADDRNOTAVAIL", "port_sought"), "address_in_use",
      "a connection from 192.0.2.1:40000 to 192.0.2.2:5432 exists, or is in TIME_WAIT"),
     (call("listen", "EADDRINUSE", "in_bind"), "address_in_use",
@@ -133,13 +115,15 @@ CASES = [
     (record("reject", "failed syn_queue_full", full_queue=QUEUE), "syn_queue_full",
      "the listener had 129 half-open connections, backlog 128, and no SYN cookies"),
     (failed("ETIMEDOUT", "conntrack_full", "NETFILTER_DROP"), "conntrack_full",
-     f"the connection tracking table had no room for {SYN}"),
-    (failed("ECONNREFUSED", "reset_received drop_inbound", "NETFILTER_DROP"), "firewall_reject",
-     f"netfilter discarded {SYN} as it arrived, and answered with a reset"),
+     f"the connection tracking table had no room for {SYN} on its way out"),
+    (failed("ECONNREFUSED", "reset_received drop_inbound", "NETFILTER_DROP", hook="input"),
+     "firewall_reject",
+     f"netfilter discarded {SYN} as it arrived (input), and answered with a reset"),
     (failed("EHOSTUNREACH", "", "NETFILTER_DROP"), "firewall_reject",
      f"netfilter discarded {SYN} on its way out, and answered with an ICMP error"),
-    (failed("ETIMEDOUT", "drop_of_reply drop_inbound", "NETFILTER_DROP"), "firewall_drop",
-     "netfilter discarded the SYN-ACK from 192.0.2.2:5432 as it arrived"),
+    (failed("ETIMEDOUT", "drop_of_reply drop_inbound", "NETFILTER_DROP", hook="prerouting"),
+     "firewall_drop",
+     "netfilter discarded the SYN-ACK from 192.0.2.2:5432 as it arrived (prerouting)"),
     (failed(None, "", "NETFILTER_DROP"), "firewall_drop",
      f"netfilter discarded {SYN} on its way out; the application gave up"),
     (record("connect", "retried", None, "NETFILTER_DROP", **RETRIED), "firewall_drop",
@@ -154,38 +138,129 @@ CASES = [
      listener("0.0.0.0", NOW_NS - 4 * 10**9)),
     (failed("ECONNREFUSED", "", "NO_SOCKET", destination={"address": address("::1"), "port": 80}),
      "no_listener", "nothing listens on [::1]:80 (after DNAT)"),
-    (failed("EHOSTUNREACH", "icmp", "NEIGH_FAILED"), "no_neighbor",
-     f"the next hop for {SYN} did not answer ARP or neighbour discovery"),
-    (failed("EHOSTUNREACH", "ipv6", "NOT_SPECIFIED"), "no_neighbor",
-     f"the next hop for {SYN} did not answer ARP or neighbour discovery"),
+    (failed("ECONNREFUSED", "reset_received", "NO_SOCKET"), "no_listener",
+     "nothing listens on 192.0.2.2:5432; 0.0.0.0:5432 has a listener (postgres, pid 812) in netns "
+     "2, which has 192.0.2.2 too", listener("0.0.0.0", netns=2) | {"address_holders": [(2, "e")]}),
+    (failed("ECONNREFUSED", "", "NO_SOCKET",
+            destination={"address": address("127.0.0.1"), "port": 5432, "netns": 1}), "no_listener",
+     "nothing listens on 127.0.0.1:5432 (after DNAT), which is this namespace's own loopback; "
+     "0.0.0.0:5432 has a listener (postgres, pid 812) in netns 2", listener("0.0.0.0", netns=2)),
+    (failed("EHOSTUNREACH", "icmp", "NEIGH_FAILED",
+            drop_site=site(1, out_device="br-1", out_kind="bridge")), "no_neighbor",
+     f"the next hop for {SYN}, 192.0.2.2, did not answer ARP or neighbour discovery; the route "
+     "leaves by br-1, a bridge; 192.0.2.2 is an address of netns 3 (on eth0)",
+     {"address_holders": [(3, "eth0")]}),
+    (failed("EHOSTUNREACH", "ipv6", "NOT_SPECIFIED",
+            drop_site=site(1) | {"gateway": address("fe80::1")}), "no_neighbor",
+     f"the next hop for {SYN}, fe80::1, did not answer ARP or neighbour discovery"),
     (failed("EHOSTUNREACH", "icmp", icmp_error=PROHIBITED), "icmp_error",
      f"{SYN} was answered with ICMP administratively prohibited (type 3, code 13) from 192.0.2.9"),
     (failed("ETIMEDOUT", "", "IP_RPFILTER"), "rp_filter",
-     f"rp_filter dropped {SYN}: the route back to its sender uses another device"),
+     f"rp_filter dropped {SYN} on its way out: the route back to its sender uses another device"),
     (failed("ETIMEDOUT", "", "TCP_MD5FAILURE"), "auth_mismatch",
      f"{SYN} failed the signature check (TCP_MD5FAILURE)"),
-    (failed("ETIMEDOUT", "drop_inbound", "XFRM_POLICY"), "kernel_drop",
-     f"the kernel dropped {SYN} as it arrived: XFRM_POLICY"),
+    (failed("ETIMEDOUT", "drop_inbound", "TC_INGRESS", drop_site=site(in_device="eth1")),
+     "kernel_drop", f"the kernel dropped {SYN} as it arrived in netns 2 (on eth1): "
+     f"{DROPS['TC_INGRESS'].meaning} (TC_INGRESS); see `tc -s filter show dev eth1 ingress` and "
+     "`bpftool net`"),
+    (failed("ETIMEDOUT", "", "OF_A_LATER_KERNEL"), "kernel_drop",
+     f"the kernel dropped {SYN} on its way out: OF_A_LATER_KERNEL"),
+    (failed("ETIMEDOUT", "", "NOT_SPECIFIED"), "kernel_drop",
+     f"the kernel dropped {SYN} on its way out: vxlan_xmit() dropped it, and gives no reason "
+     "(NOT_SPECIFIED)", {"function": "vxlan_xmit"}),
+    (failed("ETIMEDOUT", "drop_inbound bridged hairpin", "NOT_SPECIFIED", hook="bridge",
+            drop_site=site(in_device="veth3")), "kernel_drop",
+     f"NAT sent {SYN} back to its sender, and the bridge in netns 2 dropped it: hairpin mode is "
+     "off on port veth3"),
+    (record("connect", "retried old_socket", None, "TCP_INVALID_SYN", old_socket={}, **RETRIED),
+     "tuple_in_use", f"connected after 2 retries: {SYN} met an old socket with the same addresses "
+     "and ports, in CLOSE_WAIT (nginx, pid 9)", left_by_server("EPIPE", "", "CLOSE_WAIT")),
+    (record("reject", "failed old_socket", None, "TCP_RFC7323_TW_PAWS", old_socket={}),
+     "tuple_in_use", f"{SYN} met an old socket with the same addresses and ports, in TIME_WAIT"),
+
+    (filtered(), "firewall_drop", f"netfilter discarded {SYN} {THROUGH}; the rule is `A`",
+     {"finding": Finding("A")}),
+    (filtered(), "firewall_reject",
+     f"netfilter discarded {SYN} {THROUGH}, and answered with an ICMP error; the rule may be `A` "
+     "or `B`, or one of 4 others",
+     {"finding": Finding(candidates=("A", "B"), rejects=True, more_candidates=4)}),
+    (filtered(), "firewall_drop",
+     f"netfilter discarded {SYN} {THROUGH}; the rule is unknown: nft is not installed",
+     {"finding": Finding(unread="nft is not installed")}),
+    (filtered(), "firewall_drop",
+     f"netfilter discarded {SYN} {THROUGH}; no rule matches it now, so the rules have changed, or "
+     "a program or queue did it", {"finding": Finding(none_matches=True)}),
+    (filtered(), "conntrack_full", f"the connection tracking table had no room for {SYN} {THROUGH}",
+     {"finding": Finding(none_matches=True), "conntrack": State(8, 8, 1, 0)}),
+    (filtered(), "no_listener",
+     "192.0.2.2:5432 is an IPVS service in netns 2, and has no real server to take it",
+     {"finding": Finding(none_matches=True), "real_servers": 0}),
+    (filtered(**AFTER_NAT), "conntrack_drop",
+     f"connection tracking dropped {SYN} {LEAVING}: no source port was free for NAT, and another "
+     "flow has 198.51.100.1:50000", {"finding": Finding(none_matches=True)}),
+    (filtered(**AFTER_NAT), "firewall_drop",
+     f"netfilter discarded {SYN} {LEAVING}; the rule is `A`", {"finding": Finding("A")}),
 
     (failed("ECONNABORTED"), "destroyed", "another process destroyed the socket"),
     (failed("ETIMEDOUT", "incomplete"), None,
      "the cause is unknown: this host was dropping more packets than could be recorded"),
     (failed("ECONNREFUSED", "reset_received"), "refused",
-     f"192.0.2.2:5432 answered with a reset; {THERE} to see why"),
+     f"192.0.2.2:5432 answered with a reset; {ROUTE}; {THERE} to see why", AWAY),
+    (failed("ECONNREFUSED", "reset_received"), "refused",
+     "192.0.2.2:5432 answered with a reset; that address is virtual: NAT sends it to 10.0.0.5:80",
+     path(leaves=True, entries=(Entry(1, 0, CLIENT, SERVER),)) | {"nat_targets": ("10.0.0.5:80",)}),
+    (failed("ECONNREFUSED", "reset_received"), "refused",
+     "192.0.2.2:5432 answered with a reset; run `cmtrace --port 5432` where 192.0.2.2 is served, "
+     "if that is another host"),
+    (failed("ETIMEDOUT"), "no_reply",
+     f"no answer to 1 SYN; NAT sent it to 10.0.0.5:80; {ROUTE}; run `cmtrace --port 80` on "
+     "10.0.0.5 to see if they arrive", path(leaves=True, to=("10.0.0.5", 80), virtual=True)),
+    (failed("ETIMEDOUT"), "no_reply",
+     "no answer to 1 SYN; that address is virtual, and the real server is not known",
+     path(virtual=True)),
+    (failed("ETIMEDOUT"), "no_reply",
+     "no answer to 1 SYN; 192.0.2.2 is on this kernel, in netns 2, and no drop was seen, but XDP "
+     "on eth1 can drop unseen", path(arrives=2, xdp=("eth1",))),
+    (failed(None), "accept_queue_full",
+     "the accept queue was full: 2 waiting, backlog 1; the application gave up; the listener is "
+     "postgres, pid 812",
+     path(arrives=2) | listener("::", netns=2) | {"overflowed_queue": Queue(2, 1, 4096)}),
     (failed("ETIMEDOUT", "retried", earlier_drops=EARLIER, **RETRIED), "no_reply",
-     f"no answer to 3 SYNs; {THERE} to see if they arrive; this host dropped 1 earlier packet of "
-     "it (NETFILTER_DROP)"),
-    (failed(None), "abandoned", f"the application gave up with no answer to 1 SYN; {THERE}"),
+     f"no answer to 3 SYNs; {ROUTE}; {THERE} to see if they arrive; this host dropped 1 earlier "
+     "packet of it (NETFILTER_DROP)", AWAY),
+    (failed(None), "abandoned",
+     f"the application gave up with no answer to 1 SYN; {ROUTE}; {THERE}", AWAY),
+    (record("accept", "retried", None, "OF_A_LATER_KERNEL", peer=PEER, **RETRIED), "kernel_drop",
+     "connected after 2 retries of the SYN-ACK: the kernel dropped the last ACK to 192.0.2.2:5432 "
+     "on its way out: OF_A_LATER_KERNEL; the client is nginx, pid 9"),
 
     (ending("ECONNRESET", "late_data"), "data_after_close",
      "data arrived after this end had closed, so the kernel reset the connection"),
     (ending("EPIPE", "reset_received unacked", state="CLOSE_WAIT", unacked_bytes=5),
      "data_after_close", "sent 5 bytes after the peer had closed, and was reset"),
     (ending("ECONNRESET", "reset_received unacked", idle_ns=300 * 10**9), "peer_reset",
-     f"the peer reset the connection after 5.0 min of silence; {THERE} to see why"),
+     f"the peer reset the connection after 5.0 min of silence; {THERE} to see why", AWAY),
+    (ending("ECONNRESET", "reset_received"), "peer_reset",
+     "the peer (nginx, pid 9) closed with 5 bytes unread, so its kernel reset the connection "
+     "(unread_data)", left_by_server(None, "unread")),
+    (ending("ECONNRESET", "reset_received"), "peer_reset",
+     "the peer (nginx, pid 9) had closed, and data arrived after that, so its kernel reset the "
+     "connection (data_after_close)", left_by_server("ECONNRESET", "orphaned", "FIN_WAIT2")),
+    (ending("ECONNRESET", "reset_received unacked", more=SILENCE), "peer_reset",
+     f"the first write after 5.0 min of silence was answered with a reset: probably {FORGOT}, or "
+     "the peer did", AWAY),
+    (ending("ECONNRESET", "reset_received unacked", more=SILENCE | {"peer": PEER}), "peer_reset",
+     "the first write after 5.0 min of silence was answered with a reset, but not by the peer "
+     f"(nginx, pid 9): {FORGOT}", {"tuple_holder": Holder("ESTABLISHED")}),
+    (ending("ETIMEDOUT", "unacked", more=SILENCE, unacked_bytes=5), "retransmit_timeout",
+     "5 bytes went unacknowledged after 0 retransmits; it was the first write after 5.0 min of "
+     f"silence, so probably {FORGOT}"),
+    (ending("ETIMEDOUT", "unacked accept_queue_full"), "accept_queue_full",
+     f"the server never took the connection, as {CAUSES['accept_queue_full'].meaning}"),
     (ending("ECONNABORTED"), "destroyed", "another process destroyed the socket"),
     (ending("ETIMEDOUT", "keepalive", "NETFILTER_DROP"), "keepalive_timeout",
-     "keepalive probes went unanswered; this host dropped its packets (NETFILTER_DROP)"),
+     "keepalive probes went unanswered; this host dropped its packets (NETFILTER_DROP) on its way "
+     "out"),
     (ending("ETIMEDOUT", "keepalive unacked", retransmits=15), "retransmit_timeout",
      "the FIN went unacknowledged after 15 retransmits"),
     (ending(None, "not_accepted unread"), "never_accepted",
@@ -203,16 +278,16 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[1])
 def test_cause_and_sentence(case):
-    raw, cause, sentence, *listeners = case
-    event = decode(raw, *listeners)
+    raw, cause, sentence, *facts = case
+    event = decode(raw, **dict(*facts))
     assert (event.cause, event.detail) == (cause, sentence)
 
 
 def test_the_table_reaches_every_rule_and_every_cause_of_tcp(monkeypatch):
     reached, rule_for = [], causes.rule_for
     monkeypatch.setattr(causes, "rule_for", lambda o: reached.append(rule_for(o)) or reached[-1])
-    for raw, *_ in CASES:
-        decode(raw)
+    for raw, _, _, *facts in CASES:
+        decode(raw, **dict(*facts))
     assert [rule.cause for rule in causes.RULES if rule not in reached] == []
     of_tcp = {name for name, cause in CAUSES.items() if "tcp" in cause.protocols}
     assert {rule.cause for rule in causes.RULES} == of_tcp | {None}

@@ -1,0 +1,1 @@
+"""Which rule dropped a packet, worked out from the ruleset. It only ever reads."""

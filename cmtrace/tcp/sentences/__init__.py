@@ -1,0 +1,1 @@
+"""The longer sentences about a failure, by subject. cmtrace/tcp/causes.py chooses among them."""
