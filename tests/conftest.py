@@ -23,7 +23,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--all", action="store_true", help="run the whole matrix of guests")
     parser.addoption("--turn", type=int, help="run only this guest's share: 0, 1 or 2")
-    parser.addoption("--spread", action="store_true", help="with --turn, leave out a third")
+    parser.addoption("--spread", action="store_true", help="with --turn, run every third test")
 
 
 def pytest_generate_tests(metafunc):
@@ -50,6 +50,6 @@ def _runs_here(item):
 def pytest_collection_modifyitems(config, items):
     chosen = list(filter(_runs_here, items))
     if config.getoption("--spread") and (turn := config.getoption("--turn")) is not None:
-        del chosen[turn::3]
+        chosen = chosen[turn::3]
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = chosen

@@ -21,8 +21,10 @@ _MACHINES = {
     "x86_64": ("-M q35 -cpu Nehalem -vga none", "ttyS0"),
     "aarch64": ("-M virt -cpu cortex-a72", "ttyAMA0"),
 }
+BOOTED = "the guest has booted"
 _DISK_MODULES = ("virtio_pci", "virtio_blk", "ext4")
 _FIRST_STAGE = f"""#!/bin/busybox sh
+busybox echo {BOOTED}
 for module in /modules/*; do busybox insmod "$module"; done
 busybox mount -t devtmpfs none /dev
 until [ -e /dev/vdb ]; do busybox sleep 0.1; done
@@ -56,7 +58,7 @@ busybox poweroff -f
 def _make_initramfs(system, folder):
     tree = folder / "initramfs"
     for name in ("bin", "dev", "modules", "root"):
-        (tree / name).mkdir(parents=True)
+        (tree / name).mkdir(parents=True, exist_ok=True)
     shutil.copy(system.root / "bin/busybox", tree / "bin")
     modprobe = ["modprobe", "-d", system.root, "-S", system.release, "--show-depends", "-a"]
     steps = subprocess.check_output([*modprobe, *_DISK_MODULES], text=True).splitlines()

@@ -62,7 +62,17 @@ class Farm:
             shlex.join([*_PYTEST, *arguments, f"--junitxml=results/{suite}.xml"])
             for suite, arguments in chosen.runs().items()
         )
-        system, command = systems.SYSTEMS[chosen.system], ["sh", "-c", script]
+        # With two CPUs, QEMU now and then runs a stale copy of code that the kernel has patched.
+        # A kernel that dies of that before any program has run gets a second boot.
+        for _ in range(2):
+            self._boot(chosen, folder, ["sh", "-c", script])
+            if self._stopped or boot.BOOTED.encode() in (folder / "log").read_bytes():
+                break
+        boot.fetch_results(folder)
+        return folder
+
+    def _boot(self, chosen, folder, command):
+        system = systems.SYSTEMS[chosen.system]
         with (folder / "log").open("wb") as log:
             output = {"stdout": log, "stderr": subprocess.STDOUT}
             guest = boot.start(system, folder, command, chosen.cpus, chosen.kernel_flags, **output)
@@ -72,8 +82,6 @@ class Farm:
             guest.wait(0 if self._stopped else patience_s)
         except subprocess.TimeoutExpired:
             guest.kill()
-        boot.fetch_results(folder)
-        return folder
 
 
 _FARM = pytest.StashKey()
@@ -86,7 +94,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: "farm" in item.fixturenames)
+    items.sort(key=lambda item: ("after_guests" in item.keywords, "farm" in item.fixturenames))
 
 
 def pytest_collection_finish(session):

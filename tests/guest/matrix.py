@@ -22,7 +22,7 @@ SUITES = {
     "compile": [*_files("bcc"), "-k", "compiles_here"],
     "capabilities": _files("capabilities"),
     "example": _files("first_example"),
-    "filters": _files("filters"),
+    "filters": [*_files("filters"), "--spread"],
     "owners": _files(*_OWN_TRACERS),
     "scenarios": ["tests/live", "--spread", *(f"--ignore={file}" for file in _files(*_APART))],
     "concurrency": _files("concurrency"),

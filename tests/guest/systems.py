@@ -14,8 +14,8 @@ from tests.guest import debian
 
 _BCC = ["base-files", "coreutils", "dash", "libc-bin", "python3", "python3-bpfcc"]
 _TOOLS = """
-    base-passwd bash busybox-static grep ibverbs-providers iproute2 kmod mount
-    ncurses-base netbase nftables nginx rdmacm-utils util-linux
+    base-passwd bash busybox-static conntrack grep ibverbs-providers iproute2 ipset iptables
+    ipvsadm kmod mount ncurses-base netbase nftables nginx rdmacm-utils util-linux
 """
 _PYTHON_PACKAGES = """
     click msgspec prometheus-client pytest pytest-rerunfailures rich tabulate waitress
@@ -114,6 +114,8 @@ def _make_bootable(system, wheels):
     root = system.root
     for name in ("passwd", "group"):
         shutil.copy(root / f"usr/share/base-passwd/{name}.master", root / "etc" / name)
+    for name in ("iptables", "ip6tables"):
+        (root / "usr/sbin" / name).symlink_to(f"{name}-nft")
     (root / "etc/hosts").write_text("127.0.0.1 localhost\n")
     if not (image := root / f"boot/vmlinuz-{system.release}").exists():
         shutil.copy(root / "lib/modules" / system.release / "vmlinuz", image)

@@ -1,11 +1,14 @@
 """Processes in network namespaces of their own, which a test drives call by call."""
 
+import errno
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import subprocess
 import threading
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +18,8 @@ from tests.conftest import IN_GUEST
 
 #: On a slow, busy machine, a tracer in a guest can take over two minutes to start.
 PATIENCE_S = 400 if IN_GUEST else 30
+_SYN_SENT = 2
+_IPTABLES = {4: "iptables", 6: "ip6tables"}
 
 
 class Namespace:
@@ -48,11 +53,31 @@ class Namespace:
         chain = f"chain {kind}_{hook} {{ type {kind} hook {hook} priority 0; {rule}; }}"
         self.run("nft", "-f", "-", input=f"table inet test {{\n{chain}\n}}\n")
 
+    def iptables(self, ip, tables, backend="nft"):
+        """Adds to the ruleset. `tables` has the lines of iptables-restore for each table."""
+        text = "".join(f"*{name}\n{lines}\nCOMMIT\n" for name, lines in tables.items())
+        text = re.sub(r"\n\s+", "\n", text)
+        self.run(f"{_IPTABLES[ip]}-{backend}-restore", "--noflush", input=text)
+
+    def nft_count(self, rule=""):
+        """The packets that nft has counted in the rules that have this text."""
+        lines = "\n".join(n for n in self.run("nft", "list ruleset").splitlines() if rule in n)
+        return sum(map(int, re.findall(r"counter packets (\d+)", lines)))
+
+    def iptables_count(self, ip, rule, backend="nft"):
+        """The same for iptables, where a chain's line has the count of its policy."""
+        saved = self.run(f"{_IPTABLES[ip]}-{backend}-save", "--counters")
+        lines = "\n".join(line for line in saved.splitlines() if rule in line)
+        return sum(map(int, re.findall(r"\[(\d+):\d+\]", lines)))
+
     def sysctl(self, name, value):
         self.inside(lambda: Path("/proc/sys/net", name).write_text(str(value)))
 
     def counter(self, name):
-        """Such as TcpActiveOpens or TcpExtListenOverflows."""
+        """Such as TcpActiveOpens, TcpExtListenOverflows or Ip6InNoRoutes."""
+        if name.startswith(("Ip6", "Icmp6")):
+            words = self.inside(Path("/proc/thread-self/net/snmp6").read_text).split()
+            return int(words[words.index(name) + 1])
         for table in ("snmp", "netstat"):
             lines = self.inside(Path("/proc/thread-self/net", table).read_text).splitlines()
             for names, values in zip(lines[::2], lines[1::2], strict=True):
@@ -180,6 +205,23 @@ class Actor:
 
     def connect(self, address, port, options=(), timeout=None, protocol=0):
         return self.call(connect, address, port, options, timeout, protocol)
+
+    def start_connect(self, address, port):
+        connection = self.socket(family_of(address))
+        connection.setblocking(False)
+        assert connection.connect_ex((address, port)) == errno.EINPROGRESS
+        return connection
+
+    def give_up(self, address, port, after):
+        """Connects, and closes with no answer once `after()` is true. Gives the local port."""
+        connection, deadline = self.start_connect(address, port), time.monotonic() + PATIENCE_S
+        while not after():
+            assert time.monotonic() < deadline, "the kernel did not count the SYN"
+            time.sleep(0.01)
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == _SYN_SENT
+        port = connection.port
+        connection.close()
+        return port
 
     def kill(self):
         if not self._pipe.closed:

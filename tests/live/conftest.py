@@ -1,4 +1,6 @@
 import subprocess
+from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -7,11 +9,16 @@ import cmtrace
 from tests.conftest import IN_GUEST
 from tests.live import containers
 from tests.live.actors import Namespace
+from tests.live.networks import Cluster, Docker, Routed
 from tests.live.program import Programs
 from tests.live.world import TracedWorld, World
 
 #: Spare worlds for the scenarios that are repeated.
 REPEATS = 10
+#: The fixtures that share a tracer.
+NETWORKS = {"world": TracedWorld, "routed": Routed, "docker": Docker, "cluster": Cluster}
+#: A tracer hooks only the modules that are loaded as it starts. The rest load on demand.
+MODULES = ["nf_conntrack", "nf_nat", "nf_tables", "br_netfilter", "ip_vs", "tun"]
 _SKIPS = pytest.StashKey()
 
 
@@ -44,11 +51,15 @@ def how(variant):
 def shared_tracer(request, variant, how):
     """Loading is slow in a guest, so one tracer watches namespaces made for all the scenarios."""
     if IN_GUEST:
-        subprocess.run(["modprobe", "-a", "nf_conntrack", "tun"], check=True)
-    users = [item for item in request.session.items if "world" in item.fixturenames]
-    count = sum(item.callspec.params["variant"] == variant for item in users)
+        subprocess.run(["modprobe", "-a", *MODULES], check=True)
+    count = sum(
+        NETWORKS[name].NAMESPACES
+        for item in request.session.items
+        for name in NETWORKS.keys() & item.fixturenames
+        if item.callspec.params["variant"] == variant
+    )
     # All are kept to the end: a later namespace could get the inode of one that had gone.
-    namespaces = [Namespace() for _ in range(2 * (count + REPEATS))]
+    namespaces = [Namespace() for _ in range(count + REPEATS * Routed.NAMESPACES)]
     inodes = [namespace.inode for namespace in namespaces]
     with cmtrace.trace(netns=inodes, events="all", phases=variant != "tracepoint", **how) as events:
         yield events.source, iter(namespaces)
@@ -57,13 +68,54 @@ def shared_tracer(request, variant, how):
         namespace.close()
 
 
-@pytest.fixture
-def world(request, shared_tracer):
+def _share(request, shared_tracer):
     live, spare = shared_tracer
     repeat_if_skipped(request, live.session.missed_runs)
-    world = TracedWorld(next(spare), next(spare), live)
+    network = NETWORKS[request.fixturename]
+    world = network(*islice(spare, network.NAMESPACES), live=live)
+    request.addfinalizer(world.kill_actors)
+    return world
+
+
+@pytest.fixture
+def world(request, shared_tracer):
+    return _share(request, shared_tracer)
+
+
+@pytest.fixture
+def routed(request, shared_tracer):
+    return _share(request, shared_tracer)
+
+
+@pytest.fixture
+def docker(request, shared_tracer):
+    return _share(request, shared_tracer)
+
+
+@pytest.fixture
+def cluster(request, shared_tracer):
+    return _share(request, shared_tracer)
+
+
+@pytest.fixture
+def untraced():
+    """A routed world, for `watch`."""
+    world = Routed(*(Namespace() for _ in range(Routed.NAMESPACES)))
     yield world
-    world.kill_actors()
+    world.close()
+
+
+@pytest.fixture
+def watch(request, untraced, how):
+    """Gives `untraced` a tracer of its own, with these filters."""
+    with ExitStack() as tracers:
+
+        def start(**filters):
+            options = {"netns": untraced.inodes} | how | filters
+            untraced.live = tracers.enter_context(cmtrace.trace(**options)).source
+            repeat_if_skipped(request, untraced.live.session.missed_runs)
+
+        yield start
 
 
 @pytest.fixture

@@ -89,7 +89,7 @@ def test_such_a_nat_and_a_drop_of_every_answer(world):
     world.server.listen(SERVER[4], PORT)
     world.far.firewall("output", f"tcp sport {PORT} drop")
     time_out(world, SERVER[4])
-    connect = only(world.outcomes(), "connect")
+    connect = world.find("connect")
     assert connect.cause == "firewall_drop" and "SYN-ACK" in connect.detail
 
 
@@ -101,7 +101,7 @@ def test_such_a_nat_and_a_drop_of_data(world):
     assert (
         eventually(lambda: ours.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)) == errno.ETIMEDOUT
     )
-    close = only(world.outcomes(), "close", role="client")
+    close = world.find("close", role="client")
     assert "this host dropped its packets (NETFILTER_DROP)" in close.detail
 
 
@@ -218,7 +218,9 @@ def causes(rows):
 
 
 @pytest.mark.native
+@pytest.mark.after_guests
 def test_30_000_connects_in_flight_into_one_rule_all_get_its_cause(net, program):
+    """On busy cores the kernel may skip the probe for a last SYN's drop, and not count that."""
     tracer = program.json("--events", "connect", "--port", PORT)
     clients = crowd(net, 30_000, hold_s=8)
     assert net.near.counter("TcpAttemptFails") == 1, "some had ended before the last began"

@@ -85,8 +85,10 @@ def watch(request, cases, how, folder, cgroup):
 @pytest.fixture(scope="module")
 def runs(request, how, tmp_path_factory, container_cgroup):
     """In two halves, as a function takes at most 38 fentry and fexit programs."""
+    tests = [item for item in request.session.items if item.module is request.module]
+    names = list(dict.fromkeys(test.callspec.params["name"] for test in tests))
     seen = {}
-    for cases in (list(CASES)[::2], list(CASES)[1::2]):
+    for cases in filter(None, (names[::2], names[1::2])):
         seen |= watch(request, cases, how, tmp_path_factory.mktemp("filters"), container_cgroup)
     return seen
 
@@ -103,7 +105,8 @@ def test_filter(runs, name):
     assert outline(cmtrace.read(recording, **given)) == outline(live)
 
 
-def test_the_container_and_pod_come_from_the_cgroup(runs):
-    event = only(runs["container"][1], "connect")
+@pytest.mark.parametrize("name", ["container"])
+def test_the_container_and_pod_come_from_the_cgroup(runs, name):
+    event = only(runs[name][1], "connect")
     assert (event.container, event.pod_uid, event.uid) == (CONTAINER, POD, 65534)
     assert event.cgroup.endswith(f"{CONTAINER}.scope")

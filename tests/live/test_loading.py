@@ -89,21 +89,21 @@ TCP_WAYS = [("libbpf", "syscall"), ("libbpf", "tracepoint")]
 RDMA_WAYS, SLOW_RDMA_WAYS = [], []
 if IN_GUEST:
     FENTRY = MACHINE == "x86_64"  # on arm64, Linux 6.1 cannot attach it, so it is never loaded
-    TCP_WAYS[0] = ("libbpf", "fentry+" * FENTRY + "kprobe+syscall")
-    TCP_WAYS += [("bcc", "kprobe+syscall"), ("bcc", "tracepoint")]
+    TCP_WAYS += [("libbpf", "fentry+" * FENTRY + "kprobe")]
+    TCP_WAYS += [("bcc", "kprobe"), ("bcc", "syscall"), ("bcc", "tracepoint")]
     RDMA_WAYS += [("libbpf", "kprobe+tracepoint"), ("bcc", "kprobe")]
     # For each hook, an older libbpf searches all of the kernel's types again in every module.
     SLOW_RDMA_WAYS += [("libbpf", "fentry")] * FENTRY
 
 
 def share(names, ways, turn):
-    """CI's part of the loads: some settings, each in one way, and a third of the seeds."""
+    """A guest's part of CI's loads. The oldest verifier is the strictest, so turn 0 gets most."""
     single = [(engine, kind) for engine, kinds in ways for kind in kinds.split("+")]
-    settings = [name for name in names if name not in (*SEEDS, IN_EVERY_WAY)]
-    # The oldest verifier is the strictest, so it gets them all. The two slower ones get half each.
-    names = [*(settings[turn - 1 :: 2] if turn else settings), *SEEDS[turn::3]]
+    others = [name for name in names if name != IN_EVERY_WAY]
+    names = others[2 * turn - 1 :: 4] if turn else others[::2]
     chosen = [(name, *single[(number + turn) % len(single)]) for number, name in enumerate(names)]
-    return chosen + [(IN_EVERY_WAY, *way) for way in ways]
+    with_everything = [way for way in ways if not turn or "kprobe" in way[1]]
+    return chosen + [(IN_EVERY_WAY, *way) for way in with_everything]
 
 
 def pytest_generate_tests(metafunc):

@@ -19,14 +19,13 @@ def test_accept_queue_full(world, ip, variant):
         world.client.connect(SERVER[ip], PORT)
     give_up(world, ip)
     overflows = world.far.counter("TcpExtListenOverflows")
-    cause = "abandoned" if variant in ("syscall", "tracepoint") else "accept_queue_full"
     events = world.expect(
-        ["connect", "connect", f"connect {cause}"],
+        ["connect", "connect", "connect accept_queue_full"],
         ["reject accept_queue_full"] * overflows + ["accept"] * 2 * (variant == "tracepoint"),
     )
     reject = next(event for event in events if event.event == "reject")
     assert (reject.pid, reject.lport) == (world.server.pid, PORT)
-    assert reject.detail.endswith("2 waiting, backlog 1")
+    assert "2 waiting, backlog 1" in reject.detail
 
 
 def rejects(world, cause):

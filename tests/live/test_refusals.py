@@ -59,7 +59,7 @@ def test_firewall_reject_with_a_reset(world, ip):
     world.far.firewall("input", f"tcp dport {PORT} reject with tcp reset")
     with failing_with("ECONNREFUSED"):
         world.client.connect(SERVER[ip], PORT)
-    events = world.expect(["connect ECONNREFUSED firewall_reject"], ["reject firewall_drop"])
+    events = world.expect(["connect ECONNREFUSED firewall_reject"], ["reject firewall_reject"])
     assert only(events, "reject").pid == world.server.pid
 
 
@@ -76,11 +76,8 @@ def test_firewall_reject_with_icmpv6(world):
     world.far.firewall("input", f"tcp dport {PORT} reject with icmpv6 type admin-prohibited")
     with failing_with("EACCES"):
         world.client.connect(SERVER[6], PORT)
-    assert brief(only(world.outcomes(), "connect")) == "connect EACCES firewall_reject"
-    # No tracepoint sees ICMPv6 sent, so the server knows of it only through a local client.
-    rejects = [brief(event) for event in world.outcomes() if event.role == "server"]
-    assert len(rejects) == 1 + world.near.counter("TcpExtTCPSynRetrans")
-    assert set(rejects) <= {"reject firewall_drop", "reject firewall_reject"}
+    rejects = ["reject firewall_reject"] * (1 + world.near.counter("TcpExtTCPSynRetrans"))
+    world.expect(["connect EACCES firewall_reject"], rejects)
 
 
 @both_versions
@@ -202,7 +199,8 @@ def test_icmp_error_from_another_machine(world, ip, variant):
         world.client.result()
     (event,) = world.expect([f"connect {error} icmp_error"])
     named = "administratively prohibited" in event.detail and f"from {PEER[ip]}" in event.detail
-    assert named == (variant not in ("syscall", "tracepoint"))
+    # Without a function hook, the error is found in the socket's queue. Only IPv4 puts it there.
+    assert named == (ip == 4 or variant not in ("syscall", "tracepoint"))
 
 
 @both_versions

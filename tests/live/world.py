@@ -1,6 +1,7 @@
 """Two namespaces joined by a veth pair, with no way out, and a process in each."""
 
 import errno
+import re
 import socket
 import struct
 import time
@@ -25,6 +26,12 @@ NO_LINGER = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 _FIN_WAIT2 = 5
 
 both_versions = pytest.mark.parametrize("ip", [4, 6], ids=["ipv4", "ipv6"])
+#: The same, but the slow guests run only IPv4.
+both_versions_natively = pytest.mark.parametrize(
+    "ip", [4, pytest.param(6, marks=pytest.mark.native)], ids=["ipv4", "ipv6"]
+)
+#: For a scenario to which a second run, with tracepoints alone, would add nothing.
+once = pytest.mark.needs(*CALL_HOOKS)
 
 
 def drained(tracer):
@@ -79,7 +86,22 @@ def only(events, kind, **fields):
     return event
 
 
-def _addresses(device, addresses):
+def assert_has(event, **fields):
+    found = {name: getattr(event, name) for name in fields}
+    wrong = {name: (found[name], fields[name]) for name in fields if found[name] != fields[name]}
+    assert not wrong, f"(found, wanted): {wrong} in {brief(event)}: {event.detail}"
+
+
+def assert_mentions(text, *facts):
+    """Each as a whole word or number. An actor stands for its name and its pid."""
+    for fact in facts:
+        for word in (fact.comm, fact.pid) if isinstance(fact, Actor) else (fact,):
+            whole = rf"(?<!\w){re.escape(str(word))}(?!\w)"
+            assert re.search(whole, text or ""), f"{word!r} is not in {text!r}"
+
+
+def addressing(device, addresses):
+    """The commands of `ip` that bring a device up with an address of each version."""
     return [
         "link set lo up",
         f"link set {device} addrgenmode none",
@@ -89,19 +111,29 @@ def _addresses(device, addresses):
     ]
 
 
+def await_carrier(namespace, device):
+    """A link carries nothing until a worker has noticed its carrier, and then adds this route."""
+    routes = Path("/proc/thread-self/net/ipv6_route").read_text
+    eventually(lambda: re.search(rf"^ff00.* {device}$", namespace.inside(routes), re.MULTILINE))
+
+
 class World:
-    def __init__(self, near, far):
-        self.near, self.far = near, far
-        self._actors = []
-        self.client, self.server = self.actor(near, "client"), self.actor(far, "server")
+    #: How many it is made of. The first is the client's, and the second the server's.
+    NAMESPACES = 2
+
+    def __init__(self, *namespaces):
+        self.namespaces, self._actors = namespaces, []
+        self.near, self.far = namespaces[:2]
+        self.client, self.server = self.actor(self.near, "client"), self.actor(self.far, "server")
+        self.wire()
+
+    def wire(self):
         # With equal indexes, the kernel would take a second to notice the carrier.
         link = f"link add veth0 index 90 type veth peer name veth1 index 91 netns {self.server.pid}"
-        near.ip(link, *_addresses("veth0", CLIENT))
-        far.ip(*_addresses("veth1", SERVER))
-        # A link carries nothing until a worker has noticed its carrier, and then adds this route.
-        for side in (near, far):
-            routes = Path("/proc/thread-self/net/ipv6_route").read_text
-            eventually(lambda side=side, routes=routes: "\nff00" in "\n" + side.inside(routes))
+        self.near.ip(link, *addressing("veth0", CLIENT))
+        self.far.ip(*addressing("veth1", SERVER))
+        await_carrier(self.near, "veth0")
+        await_carrier(self.far, "veth1")
 
     def actor(self, namespace, comm):
         self._actors.append(Actor(namespace, comm))
@@ -118,22 +150,23 @@ class World:
 
     def close(self):
         self.kill_actors()
-        self.near.close()
-        self.far.close()
+        for namespace in self.namespaces:
+            namespace.close()
 
 
 class TracedWorld(World):
-    def __init__(self, near, far, live):
-        self._live, self._seen = live, []
-        super().__init__(near, far)
+    def __init__(self, *namespaces, live=None):
+        self.live, self._seen = live, []
+        self.inodes = [namespace.inode for namespace in namespaces]
+        super().__init__(*namespaces)
 
     def events(self):
         """All of this world's events so far, of every kind."""
-        self._live.collect()
-        for batch in self._live.pending():
+        self.live.collect()
+        for batch in self.live.pending():
             for event in batch.events:
                 assert event.event != "lost"
-                if event.netns in (self.near.inode, self.far.inode):
+                if event.netns in self.inodes:
                     self._seen.append(event)
         return sorted(self._seen, key=lambda event: event.time)
 
@@ -145,6 +178,18 @@ class TracedWorld(World):
             if event.event not in ("state", "message")
             and not (event.ok and event.event in ("listen", "close") and not event.raddr)
         ]
+
+    def find(self, kind, **fields):
+        """The first such outcome. It may have to wait, as an event does for its rule."""
+        deadline = time.monotonic() + PATIENCE_S / 6
+        while True:
+            events = self.outcomes()
+            for event in events:
+                if event.event == kind and all(getattr(event, n) == fields[n] for n in fields):
+                    CONFIRMED_CAUSES.add((event.proto, event.cause))
+                    return event
+            assert time.monotonic() < deadline, f"no {kind} {fields} in {list(map(brief, events))}"
+            time.sleep(0.02)
 
     def expect(self, client=(), server=()):
         """Exactly these outcomes at each end. Gives the events."""
