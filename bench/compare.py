@@ -10,7 +10,7 @@ from statistics import median, quantiles
 import click
 from tabulate import tabulate
 
-from bench.load import PORT, churn, isolate
+from bench.load import PORT, churn, isolate, translate
 from bench.process import CMTRACE, Tracer
 from cmtrace.loader.bpf import enable_statistics
 
@@ -20,6 +20,8 @@ COMMANDS = [
     f"--port {PORT} --phases --events all --format json",
     f"summary --port {PORT}",
     f"latency --port {PORT}",
+    f"--port {PORT + 1}",  # these two hide every connection
+    f"--port {PORT} --comm nobody",
 ]
 FIGURES = ("BPF time", "Time to ready", "Memory", "Tracer's CPU")
 
@@ -41,9 +43,12 @@ def spread(ratios: list[float]) -> str:
 @click.argument("other", type=click.Path(exists=True, dir_okay=False, executable=True))
 @click.option("--connections", default=10_000, show_default=True)
 @click.option("--rounds", default=9, show_default=True, type=click.IntRange(2))
-def main(other: str, connections: int, rounds: int) -> None:
+@click.option("--nat", is_flag=True, help="Translate every connection.")
+def main(other: str, connections: int, rounds: int, nat: bool) -> None:
     """Print each figure as ours over theirs: the median of the rounds, with the quartiles."""
     isolate()
+    if nat:
+        translate()
     statistics = enable_statistics()
     ratios: dict[tuple[str, str], list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:

@@ -23,6 +23,12 @@ def isolate() -> None:
     os.sched_setaffinity(0, {LOAD_CPU})
 
 
+def translate() -> None:
+    """Gives each connection in this namespace another source address."""
+    chain = "chain out { type nat hook postrouting priority srcnat; snat to 127.0.0.2; }"
+    subprocess.run(["nft", f"table ip bench {{ {chain}; }}"], check=True)
+
+
 def churn(connections: int) -> float:
     """Connects, accepts and closes. Gives the microseconds that each connection took."""
     address = ("127.0.0.1", PORT)

@@ -18,7 +18,7 @@ from bench.load import PORT, churn, isolate
 from bench.process import CMTRACE, Tracer
 
 #: The maps that hold something for each socket or call.
-_PER_SOCKET = ("conns", "held", "setups", "calls", "awaited", "awaited_sockets")
+_PER_SOCKET = ["conns", "held", "setups", "calls", "awaited", "awaited_sockets"]
 _STEPS = 10
 _PAIRS_IN_PROCESS = 5_000
 
