@@ -4,6 +4,8 @@ import json
 import re
 import signal
 import subprocess
+from contextlib import suppress
+from pathlib import Path
 
 from tests.live.actors import PATIENCE_S
 from tests.live.world import eventually
@@ -34,6 +36,17 @@ class Running:
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
+
+    def runs_at(self, tracepoint):
+        """Of its programs there, by the kernel's count. That needs enable_statistics()."""
+        files = []
+        for info in Path(f"/proc/{self.pid}/fdinfo").iterdir():
+            with suppress(FileNotFoundError):
+                files.append(dict(re.findall(r"(\w+):\s+(\S+)", info.read_text())))
+        attached = {each["prog_id"] for each in files if each.get("tp_name") == tracepoint}
+        assert attached, f"it has no program at {tracepoint}"
+        runs = {each["prog_id"]: int(each["run_cnt"]) for each in files if "run_cnt" in each}
+        return sum(runs[program] for program in attached)
 
     def saying(self, text):
         eventually(lambda: text in self.out.read_text() + self.err.read_text(), repr(text))

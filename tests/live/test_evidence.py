@@ -10,8 +10,10 @@ from ipaddress import ip_address
 
 import pytest
 
+from cmtrace.loader.bpf import enable_statistics
 from tests.live import actors, loads
 from tests.live.actors import Namespace
+from tests.live.conftest import repeat_if_skipped
 from tests.live.peer import PEER, Peer
 from tests.live.timeouts import SHORT_TIMEOUT, time_out
 from tests.live.world import (
@@ -193,7 +195,7 @@ def in_flight(net, count, hold_s=100):
 
 def crowd(net, count, hold_s):
     """Has so many connects in flight into a drop rule."""
-    net.far.firewall("input", f"tcp dport {PORT} drop")
+    net.far.firewall("input", f"tcp dport {PORT} counter drop")
     net.near.sysctl("ipv4/ip_local_port_range", "1024 65535")
     net.client.call(loads.knock, SERVER[4], [81])  # ARP keeps only a few packets waiting
     return in_flight(net, count, hold_s)
@@ -219,14 +221,19 @@ def causes(rows):
 
 @pytest.mark.native
 @pytest.mark.after_guests
-def test_30_000_connects_in_flight_into_one_rule_all_get_its_cause(net, program):
-    """On busy cores the kernel may skip the probe for a last SYN's drop, and not count that."""
+def test_30_000_connects_in_flight_into_one_rule_all_get_its_cause(request, net, program):
+    """The kernel may skip the probe for a last SYN's drop, which the tracer cannot notice. Its own
+    counts then show fewer runs of the probe than packets that the rule dropped."""
+    request.addfinalizer(partial(os.close, enable_statistics()))
+    unseen_drops = 0
+    repeat_if_skipped(request, lambda: program.skips_reported() + unseen_drops)
     tracer = program.json("--events", "connect", "--port", PORT)
     clients = crowd(net, 30_000, hold_s=8)
     assert net.near.counter("TcpAttemptFails") == 1, "some had ended before the last began"
     eventually(lambda: net.near.counter("TcpAttemptFails") == 30_001, patience_s=120)
     ended = sum((client.call(loads.end_connects) for client in clients), Counter())
     assert ended == {errno.ETIMEDOUT: 30_000}
+    unseen_drops = max(0, net.far.nft_count() - tracer.runs_at("kfree_skb"))
     rows = tracer.rows()
     others = [row["detail"] for row in rows if row["cause"] != "firewall_drop"]
     assert causes(rows) == {("ETIMEDOUT", "firewall_drop"): 30_000}, others[:3]
