@@ -85,7 +85,7 @@ INLINE bool stays_here(struct net_device *device, const struct address *address)
 	return settings && !READ(settings->cnf.forwarding);
 }
 
-/* Some hooks look alike from here, as prerouting and input do on loopback. cmtrace/tcp/drops.py
+/* Some hooks look alike from here, as prerouting and input do on loopback. cmtrace/tcp/firewall.py
  * knows which, and the ruleset then tells them apart. */
 INLINE enum hook find_hook(struct sk_buff *skb, struct net_device *in)
 {

@@ -7,7 +7,7 @@
 #define SCRATCH_SLOTS 32
 enum { SPARE_SLOT, SLOT_ORIGIN = __COUNTER__ };
 
-/* The key of a count: see output.h. */
+/* The key of a count: see tallies.h. */
 struct tally_key {
 	struct identity id;
 	u64 bucket_ns;

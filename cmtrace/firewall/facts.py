@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from cmtrace.host import links, routes
+from cmtrace.host import conntrack, links, procnet, routes
 
 T = TypeVar("T")
 NET = Path("/proc/thread-self/net")
@@ -51,11 +51,9 @@ def addresses_of(ifindex: int) -> list[str]:
 
 def conntrack_may_have_dropped() -> bool:
     """By its own counters. A kernel without them still shows whether it is in use here."""
-    if statistics := _text(NET / "stat/nf_conntrack"):
-        names, *cpus = (line.split() for line in statistics.splitlines())
-        columns = [names.index("drop"), names.index("insert_failed")]
-        return any(int(cpu[column], 16) for cpu in cpus for column in columns)
-    return int(_text(Path("/proc/sys/net/netfilter/nf_conntrack_count")) or 0) > 0
+    if counts := conntrack.drop_counts():
+        return any(counts)
+    return bool(procnet.setting("netfilter/nf_conntrack_count"))
 
 
 def ipvs_ports() -> frozenset[int]:
@@ -67,5 +65,5 @@ def ipvs_ports() -> frozenset[int]:
 def bridges_call_iptables(ip_version: int) -> bool | None:
     """None without br_netfilter. If False, a bridge may still have an option of its own."""
     tool = "iptables" if ip_version == 4 else "ip6tables"
-    setting = _text(Path(f"/proc/sys/net/bridge/bridge-nf-call-{tool}"))
-    return None if setting is None else bool(int(setting))
+    setting = procnet.setting(f"bridge/bridge-nf-call-{tool}")
+    return None if setting is None else bool(setting)

@@ -54,15 +54,14 @@ def _number(content: bytes, signed: bool = False) -> int:
 
 @cache
 def _built_in() -> bool:
-    if not Path("/proc/modules").exists() or modules.listed_built_in("nf_tables"):
-        return True
+    """By the kernel's symbols, for a container that lacks the list of what is built in."""
     with Path("/proc/kallsyms").open("rb") as symbols:
         return any(line.endswith(b" nft_do_chain\n") for line in symbols)
 
 
 def generation() -> int | None:
     """It rises with each change. None without nftables, whose module a question would load."""
-    if not (modules.instance("nf_tables") or _built_in()):
+    if not (modules.safe_to_use("nf_tables") or _built_in()):
         return None
     try:
         reply = netlink.get(netlink.NETFILTER, _GETGEN, header(0))

@@ -56,7 +56,7 @@ class Nat(NamedTuple):
 
 
 Step = Test | Counter | SetMark | Rewrite | Verdict | VerdictMap | Nat
-ACCEPT, CONTINUE = Verdict("accept"), Verdict("continue")
+CONTINUE = Verdict("continue")
 #: What a statement that is not understood may do.
 ANYTHING: tuple[Step, ...] = (SetMark(unknown=ALL_BITS), Verdict("unknown"))
 

@@ -90,13 +90,20 @@ def translated(ends: Ends) -> Ends | None:
     return Ends(opposite.destination, opposite.source)
 
 
+def drop_counts() -> tuple[int, int] | None:
+    """Its counters `drop` and `insert_failed`. None if the kernel does not show them."""
+    try:
+        names, *cpus = map(str.split, procnet.table("stat/nf_conntrack"))
+    except OSError:
+        return None
+    columns = map(names.index, ("drop", "insert_failed"))
+    drop, insert_failed = (sum(int(cpu[column], 16) for cpu in cpus) for column in columns)
+    return drop, insert_failed
+
+
 def state() -> State | None:
     count, limit = (procnet.setting(f"netfilter/nf_conntrack_{name}") for name in ("count", "max"))
     if count is None or limit is None:
         return None
-    try:
-        names, *cpus = map(str.split, procnet.table("stat/nf_conntrack"))
-    except OSError:
-        return State(count, limit, None, None)
-    columns = map(names.index, ("drop", "insert_failed"))
-    return State(count, limit, *(sum(int(cpu[column], 16) for cpu in cpus) for column in columns))
+    drop, insert_failed = drop_counts() or (None, None)
+    return State(count, limit, drop, insert_failed)

@@ -9,13 +9,10 @@ from typing import NamedTuple
 
 from cmtrace.host import conntrack, ipvs, links, netlink, procnet, routes
 from cmtrace.host.conntrack import Ends
-from cmtrace.host.holders import holders
 from cmtrace.host.namespaces import Namespaces, on_own_thread
 from cmtrace.host.netlink import Endpoint
 from cmtrace.host.peers import Device, device_at
 from cmtrace.host.wiring import End, Frame
-
-__all__ = ["Entry", "Path", "Route", "conntrack_state", "follow", "holders", "ipvs_service"]
 
 _MOST_HOPS = 16
 _BR_NF_CALL_IPTABLES, _BR_NF_CALL_IP6TABLES = 36, 37

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from cmtrace.events import NS_PER_S, Event
 from cmtrace.firewall.finding import Finding
+from cmtrace.host.netlink import Endpoint
 from cmtrace.host.paths import Path
 from cmtrace.model.text import duration, endpoint, plural, process
 from cmtrace.session.owners import Owner
@@ -72,6 +73,12 @@ class Case:
     @property
     def there(self) -> str:
         return endpoint(self.event.raddr, self.event.rport)
+
+    @property
+    def ends(self) -> tuple[Endpoint, Endpoint]:
+        """This end and the other. A part that is not known is empty, or 0."""
+        event = self.event
+        return (event.laddr or "", event.lport or 0), (event.raddr or "", event.rport or 0)
 
     @property
     def call(self) -> str:

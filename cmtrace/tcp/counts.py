@@ -94,7 +94,7 @@ class Counts:
         event.flow = event.snat_addr = event.snat_port = None
         if fold.nat_differs:
             event.nat_addr = event.nat_port = None
-        return [event] * self._decoder.explain(event, record)
+        return [event] if self._decoder.explain(event, record) else []
 
 
 def _mask(identity: Any, counting: Counting) -> bytes:

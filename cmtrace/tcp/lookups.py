@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from cmtrace.host import conntrack, holders, paths, processes, procnet, sock_diag, symbols
 from cmtrace.host.namespaces import Namespaces
+from cmtrace.host.netlink import Endpoint
 from cmtrace.host.recent import Recent, timed
 from cmtrace.model.addresses import address_text
 from cmtrace.model.text import decode_name
@@ -19,7 +20,6 @@ from cmtrace.tcp.listeners import Listener, Listeners
 from cmtrace.tcp.outcome import Outcome, OutcomeNames
 
 T = TypeVar("T")
-Endpoint = tuple[str, int]
 #: Each kind of question may take this share of a CPU, and this much at a stretch. However slow it
 #: is, it may be asked once a second.
 _SHARE, _STRETCH_S, _LONGEST_REST_S = 0.02, 0.5, 1.0
@@ -78,7 +78,9 @@ class Lookups:
 
     def path_of(self, netns: int, pid: int | None) -> Path | None:
         """`pid` is a process that is likely to be in the namespace."""
-        return self._namespaces.paths.get(netns) if self.in_a_hurry() else self._find(netns, pid)
+        if self.in_a_hurry():
+            return self._namespaces.paths.get(netns)
+        return self._namespaces.find(netns, pid or 0)
 
     def can_enter(self, netns: int) -> bool:
         return bool(self._ask(self._namespaces.inside, netns, time.monotonic))
@@ -146,9 +148,6 @@ class Lookups:
         answer, cost_s = timed(partial(question, *arguments))
         self._paid_off[question] = paid_off + min(cost_s / _SHARE, _LONGEST_REST_S)
         return answer
-
-    def _find(self, netns: int, pid: int | None) -> Path | None:
-        return self._namespaces.find(netns, pid or 0)
 
     def _socket_owner(self, netns: int, inode: int) -> Owner:
         return _owner(processes.owners_of([inode], netns).get(inode))

@@ -2,11 +2,11 @@
 
 from types import SimpleNamespace
 
-from cmtrace.events import Event
+from cmtrace.host.netlink import Endpoint
 from cmtrace.host.paths import Path
 from cmtrace.tcp.case import Case, Peer
 from cmtrace.tcp.causes import rule_for
-from cmtrace.tcp.lookups import Endpoint, Testimony
+from cmtrace.tcp.lookups import Testimony
 from cmtrace.tcp.translations import set_translation
 
 
@@ -23,13 +23,10 @@ def find(case: Case) -> None:
         _of_attempt(case)
 
 
-def _ends(event: Event) -> tuple[Endpoint, Endpoint]:
-    return (event.laddr or "", event.lport or 0), (event.raddr or "", event.rport or 0)
-
-
-def _translated_ends(event: Event) -> tuple[Endpoint, Endpoint]:
+def _translated_ends(case: Case) -> tuple[Endpoint, Endpoint]:
     """This end and the other, as the other sees them."""
-    local, remote = _ends(event)
+    event = case.event
+    local, remote = case.ends
     nat = (event.nat_addr, event.nat_port or 0) if event.nat_addr else None
     snat = (event.snat_addr, event.snat_port or 0) if event.snat_addr else None
     return (
@@ -40,7 +37,7 @@ def _translated_ends(event: Event) -> tuple[Endpoint, Endpoint]:
 def _follow(case: Case) -> Path | None:
     """From the place of a drop if there was one, as conntrack keeps nothing of a dropped SYN."""
     event, packet = case.event, case.sections.get("filtered_packet")
-    local, remote = _ends(event)
+    local, remote = case.ends
     if not (all((*local, *remote)) and event.netns):
         return None
     outcome = case.outcome
@@ -52,7 +49,7 @@ def _follow(case: Case) -> Path | None:
         ends = (packet.saddr, packet.sport), (packet.daddr, packet.dport)
         return case.lookups.follow(event.drop_netns or 0, *ends, packet.arrived_by)
     path = case.lookups.follow(event.netns, local, remote)
-    real = _translated_ends(event)[1]
+    real = _translated_ends(case)[1]
     if path and real != remote and path.destination != real:  # conntrack has forgotten it
         return case.lookups.follow(event.netns, local, real)
     if path and not (event.nat_addr or event.snat_addr):
@@ -110,7 +107,7 @@ def _of_connection(case: Case) -> None:
         if not (case.path and case.path.arrives):
             return
         case.peer = Peer(case.path.arrives)
-    local, remote = _translated_ends(event)
+    local, remote = _translated_ends(case)
     if holder := lookups.tuple_holder(case.peer.netns, remote, local):
         owner = case.peer.owner if case.peer.owner.comm else holder.owner
         case.peer = Peer(case.peer.netns, owner, is_open=holder.state == "ESTABLISHED")

@@ -7,9 +7,9 @@ from cmtrace.model.addresses import address_text
 from cmtrace.model.filters import Filters
 from cmtrace.model.matching import select
 from cmtrace.model.memo import Memo
+from cmtrace.model.paths import Endpoint
 from cmtrace.session.session import Session
 
-Endpoint = tuple[str | None, int]
 #: A conn, and its addresses and ports beyond NAT.
 _Late = tuple[int, bytes, bytes, int, int]
 

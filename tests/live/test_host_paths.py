@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from cmtrace.host import paths
+from cmtrace.host.holders import holders
 from cmtrace.host.namespaces import Namespaces
 from cmtrace.host.privileges import kernel_release
 from cmtrace.host.syscalls import BYTES, U32, c_struct, syscall
@@ -57,10 +58,10 @@ def test_router(wired):
     )
     path = wired.check(client, destination, server, 80)
     assert steps(path) == [route_shown(each, destination[0]) for each in (client, router)]
-    assert sorted(paths.holders(wired.namespaces, destination[0])) == sorted(
+    assert sorted(holders(wired.namespaces, destination[0])) == sorted(
         [(server.inode, "eth0"), (twin.inode, "eth0")]
     )
-    assert paths.holders(wired.namespaces, LOOPBACK[wired.ip]) == []
+    assert holders(wired.namespaces, LOOPBACK[wired.ip]) == []
 
     assert wired.follow(client, source, (wired.at(2, 9), 80))[1:3] == (None, False)
     router.sysctl("ipv4/ip_forward" if wired.ip == 4 else "ipv6/conf/all/forwarding", 0)
@@ -267,7 +268,7 @@ def test_without_privilege_and_holding_nothing(wired):
     assert actor.call(look_as_nobody, wired.ours, client.inode, *request)[1:3] == (None, False)
 
     assert wired.follow(client, *request).arrives == server.inode
-    assert paths.holders(wired.namespaces, wired.at(2, 2))
+    assert holders(wired.namespaces, wired.at(2, 2))
     server.close()
     eventually(lambda: "to2" not in router.run("ip", "link"), "the namespace to go")
 

@@ -38,7 +38,7 @@ def held_port(c: Case) -> str:
     event, port = c.event, c.event.lport
     if c.call == "connect":
         connection = f"a connection from {c.here} to {c.there} exists"
-        holder = c.lookups.tuple_holder(event.netns or 0, *_ends(c))
+        holder = c.lookups.tuple_holder(event.netns or 0, *c.ends)
         return f"{connection}, {_in_state(holder) if holder else 'or is in TIME_WAIT'}"
     for listener in c.open_listeners():
         if listener.overlaps(event.laddr):
@@ -51,11 +51,6 @@ def held_port(c: Case) -> str:
         f"port {port} is held by no known listener; look for a connection, perhaps in "
         f"TIME_WAIT, with `ss -tanp sport = :{port}`"
     )
-
-
-def _ends(c: Case) -> tuple[tuple[str, int], tuple[str, int]]:
-    event = c.event
-    return (event.laddr or "", event.lport or 0), (event.raddr or "", event.rport or 0)
 
 
 def old_socket(c: Case) -> str:
