@@ -13,6 +13,7 @@
 
 #else
 
+#define PF_EXITING 0x00000004
 #define PF_KTHREAD 0x00200000
 #define AF_UNSPEC 0
 #define AF_INET 2
@@ -27,7 +28,7 @@ struct pid_namespace { struct ns_common ns; };
 struct upid { int nr; struct pid_namespace *ns; };
 struct pid { u32 level; struct upid numbers[1]; };
 struct cred { kuid_t uid; };
-struct signal_struct { atomic_t live; };
+struct signal_struct { atomic_t live; void *oom_mm; };
 struct sched_info { u64 run_delay; };
 
 struct kernfs_node { u64 id; const char *name; };
@@ -49,6 +50,7 @@ struct task_struct {
 	u32 flags;
 	int pid;
 	int tgid;
+	int exit_code;
 	char comm[16];
 	struct task_struct *group_leader;
 	struct pid *thread_pid;

@@ -51,13 +51,20 @@ INLINE bool netns_listed(u32 filter, u32 netns)
 	return life && life->filters >> filter & 1;
 }
 
-/* The tracer has opened a namespace, and asks that a filter cover it for as long as it lives. */
-INLINE void on_list_netns_request(int fd, u32 filter)
+/* The namespace that the running task has open as this descriptor. */
+INLINE struct net *net_of_fd(int fd)
 {
 	struct file *file = file_of_fd(fd);
 	struct inode *inode = READ(file->f_inode);
 	void *common = READ(inode->i_private);
-	u32 netns = netns_number(CONTAINER(common, struct net, ns));
+
+	return CONTAINER(common, struct net, ns);
+}
+
+/* The tracer has opened a namespace, and asks that a filter cover it for as long as it lives. */
+INLINE void on_list_netns_request(int fd, u32 filter)
+{
+	u32 netns = netns_number(net_of_fd(fd));
 	struct netns_life *life = map_find(netns_lives, &netns);
 
 	if (life)

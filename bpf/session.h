@@ -11,6 +11,8 @@ enum kind {
 	KIND_STATE,
 	KIND_MESSAGE,
 	KIND_CALL,
+	KIND_STALL,
+	KIND_SOCKET,
 };
 EXPORT(enum, kind);
 
@@ -44,6 +46,7 @@ enum shortage {
 	SHORTAGE_LINEAGES,
 	SHORTAGE_CGROUPS,
 	SHORTAGE_NAMESPACES,
+	SHORTAGE_OPEN_COUNTS,
 };
 EXPORT(enum, shortage);
 

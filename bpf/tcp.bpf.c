@@ -4,6 +4,7 @@
 #include "tcp/settings.h"
 
 #include "tcp/calls.h"
+#include "tcp/inventory.h"
 #include "tcp/messages.h"
 #include "tcp/queues.h"
 

@@ -4,7 +4,7 @@ from cmtrace.version import VERSION
 
 TYPE_CHECKING = False  # importing typing takes as long as starting Python
 if TYPE_CHECKING:
-    from cmtrace.api import Events, read, trace
+    from cmtrace.api import Events, read, sockets, trace
     from cmtrace.errors import BadValue, CmtraceError, RecordingWarning, Unavailable
     from cmtrace.events import (
         Accept,
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
         Lost,
         Message,
         Reject,
+        Socket,
+        Stall,
         State,
     )
     from cmtrace.run.control import window
@@ -52,9 +54,12 @@ __all__ = [
     "Message",
     "RecordingWarning",
     "Reject",
+    "Socket",
+    "Stall",
     "State",
     "Unavailable",
     "read",
+    "sockets",
     "trace",
     "window",
 ]

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from cmtrace.errors import BadValue, RecordingWarning, naming_descriptor_shortage
-from cmtrace.events import DEFAULT_KINDS, KINDS, Event, Lost
+from cmtrace.events import DEFAULT_KINDS, KINDS, Event, Lost, Socket
 from cmtrace.model import keywords, values
 from cmtrace.model.batch import Batch
-from cmtrace.model.filters import FilterOptions, Filters
-from cmtrace.model.options import ENGINES, HOOKS, Options, ring_size
-from cmtrace.model.values import parse_option
+from cmtrace.model.filters import FOR_EVENTS_ONLY, FilterOptions, Filters
+from cmtrace.model.options import ENGINES, HOOKS, Options, ring_size, stall_time
+from cmtrace.model.states import hidden_states
+from cmtrace.model.values import Given, parse_option
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from cmtrace.session.live import Live
 
 PathName = str | os.PathLike[str]
+_UNUSED_RING_BYTES = 1 << 16
 
 
 class Source(Protocol):
@@ -140,7 +142,8 @@ def open_trace(
     tell: Callable[[str], None] = lambda _: None,
 ) -> "Events[Live]":
     if filters.since_ns or filters.until_ns:
-        raise BadValue("it applies to recordings only: add --read, or use --duration", "since")
+        remedy = "use --duration" if filters.events else "leave it out"
+        raise BadValue(f"it applies to recordings only: add --read, or {remedy}", "since")
     from cmtrace.session.live import Live
 
     return Events(Live(filters, options, tell, duration_ns), None, count)
@@ -160,6 +163,31 @@ def open_recordings(
     return Events(Replay([*map(Path, paths)], filters, warn, private_data), duration_ns, count)
 
 
+@naming_descriptor_shortage()
+def live_sockets(filters: Filters, options: Options, tell: Callable[[str], None]) -> list[Socket]:
+    # With no kind of event to trace, nothing is attached.
+    options = options.but(lists_sockets=True, hooks="tracepoint", buffer_size=_UNUSED_RING_BYTES)
+    with open_trace(filters.but(events=()), options, tell=tell) as trace:
+        found = trace.source.sockets()
+        for note in (*trace.notes, *trace.source.shortages()):
+            tell(note)
+        return found
+
+
+def recorded_sockets(
+    paths: Iterable[PathName], filters: Filters, warn: Callable[[str], None]
+) -> list[Socket]:
+    """Each host's first list. All the rows of a list have one time."""
+    firsts: dict[str | None, str] = {}
+    with open_recordings(paths, filters.but(events=(Socket.event,)), warn) as events:
+        rows = (event for event in events if isinstance(event, Socket))
+        return [row for row in rows if firsts.setdefault(row.host, row.time) == row.time]
+
+
+def _warn_of_damage(message: str) -> None:
+    warnings.warn(message, RecordingWarning, stacklevel=1)
+
+
 def trace(
     *,
     duration: str | float | None = None,
@@ -169,6 +197,7 @@ def trace(
     engine: str = "auto",
     hooks: str = "auto",
     buffer_size: str | int = "8M",
+    stall: str | float = "3s",
     **filters: "Unpack[FilterOptions]",
 ) -> "Events[Live]":
     """Traces the live kernel. No event is missed from the moment this returns.
@@ -180,6 +209,7 @@ def trace(
         engine=keywords.choice("engine", engine, ENGINES, "an engine"),
         hooks=keywords.choice("hooks", hooks, HOOKS, "a kind of hook"),
         buffer_size=parse_option("buffer_size", ring_size, buffer_size),
+        stall_ns=parse_option("stall", stall_time, stall),
         phases=keywords.flag("phases", phases),
         private_data=keywords.flag("private_data", private_data),
     )
@@ -197,12 +227,31 @@ def read(
 
     Every kind of event is given unless `events` says otherwise. Damage is a RecordingWarning.
     """
-
-    def warn(message: str) -> None:
-        warnings.warn(message, RecordingWarning, stacklevel=1)
-
     parsed = keywords.filters(filters, KINDS)
     private_data = keywords.flag("private_data", private_data)
     return open_recordings(
-        keywords.paths(paths), parsed, warn, private_data, count=keywords.count(count)
+        keywords.paths(paths), parsed, _warn_of_damage, private_data, count=keywords.count(count)
     )
+
+
+def sockets(
+    *paths: PathName,
+    state: Given = None,
+    stall: str | float = "3s",
+    engine: str = "auto",
+    **filters: "Unpack[FilterOptions]",
+) -> list[Socket]:
+    """The connections and listeners that are open now, or were as these recordings began."""
+    for name in FOR_EVENTS_ONLY:
+        if filters.get(name) is not None:
+            raise BadValue(f"{name} selects events, and not sockets: leave it out", name)
+    parsed, hidden = keywords.filters(filters, ()), hidden_states(state)
+    options = Options(
+        engine=keywords.choice("engine", engine, ENGINES, "an engine"),
+        stall_ns=parse_option("stall", stall_time, stall),
+    )
+    if paths:
+        found = recorded_sockets(keywords.paths(paths), parsed, _warn_of_damage)
+    else:
+        found = live_sockets(parsed, options, lambda note: None)
+    return [row for row in found if row.state not in hidden]

@@ -126,6 +126,40 @@ _TABLE = [
      "this end cut the connection short for another reason",
      "The application disconnected the socket, or the kernel was short of memory or had too "
      "many orphans: see TcpExtTCPAbortOnMemory in `nstat`."),
+    ("process_died", "tcp", "ECONNRESET EPIPE",
+     "the process at one end was killed, by a signal or the OOM killer, with the connection open",
+     "The detail has the process and the signal. After the OOM killer, see `dmesg`, and compare "
+     "its cgroup's memory.max with its use. After a crash, see `coredumpctl`."),
+    ("unanswered", "tcp", "",
+     "a client wrote, and the connection ended with no answer: closed by the server, or by the "
+     "client after a long wait",
+     "A proxy reports the first as 502, and the second as 504. Read the server's log at that "
+     "time, and compare the wait with the time-outs of both ends."),
+
+    # An open TCP connection is held up.
+    ("zero_window", "tcp", "ETIMEDOUT",
+     "the peer's application does not read, so nothing more can be sent",
+     "The network is fine. See what the reader is busy with, or waits for."),
+    ("not_reading", "tcp", "",
+     "this end's application does not read, so the peer can send no more",
+     "The network is fine. See what the process is busy with, or waits for: /proc/PID/stack, or "
+     "a profiler. A proxy stops reading when its other side does."),
+    ("no_ack", "tcp", "",
+     "retransmissions go unanswered, and no drop was seen on this host",
+     "The peer or the path is gone, or a NAT or firewall on the way forgot the connection. Run "
+     "cmtrace at the other end."),
+    ("mtu_black_hole", "tcp", "ETIMEDOUT",
+     "small segments pass and full-sized ones do not, and no ICMP tells the sender",
+     "Find the link with `tracepath`, or `ping -M do -s 1472`. Let ICMP's 'too big' through, "
+     "lower the MTU, clamp the MSS on the router, or set net.ipv4.tcp_mtu_probing=1."),
+    ("packet_loss", "tcp", "",
+     "so much was lost and resent that the connection was slow",
+     "Look for drops and errors in `ip -s link` and `tc -s qdisc` along the path, and for a "
+     "rate limit in a firewall. `mtr` shows where loss begins."),
+    ("close_wait", "tcp", "",
+     "the peer closed long ago, and the application has not",
+     "It leaks the socket, or its handler is stuck. Each holds a descriptor, so this ends in "
+     "fd_limit or ports_exhausted. No setting of the kernel's helps."),
 
     # RDMA alone.
     ("consumer_reject", "rdma", "ECONNREFUSED",

@@ -218,10 +218,44 @@ class Lost(Event, tag="lost"):
     count: int
 
 
-AnyEvent = Listen | Connect | Accept | Reject | Close | State | Message | Call | Lost
-TYPES: dict[str, type[Event]] = {kind.event: kind for kind in get_args(AnyEvent)}
+class Stall(Event, tag="stall"):
+    """An open connection has made no progress for a while; or if `ok`, it makes some again."""
+
+    event = "stall"
+    state: Annotated[str | None, Added(2)] = NULL
+    stalled_ns: Annotated[int | None, Added(2)] = NULL
+    unacked_bytes: Annotated[int | None, Added(2)] = NULL
+    unsent_bytes: Annotated[int | None, Added(2)] = NULL
+    unread_bytes: Annotated[int | None, Added(2)] = NULL
+    retransmits: Annotated[int | None, Added(2)] = NULL
+
+
+class Socket(Event, tag="socket"):
+    """A connection or listener that is open: a row of `sockets`. No trace has these."""
+
+    event = "socket"
+    state: Annotated[str | None, Added(2)] = NULL
+    age_ns: Annotated[int | None, Added(2)] = NULL
+    idle_ns: Annotated[int | None, Added(2)] = NULL
+    stalled_ns: Annotated[int | None, Added(2)] = NULL
+    bytes_sent: Annotated[int | None, Added(2)] = NULL
+    bytes_received: Annotated[int | None, Added(2)] = NULL
+    unacked_bytes: Annotated[int | None, Added(2)] = NULL
+    unsent_bytes: Annotated[int | None, Added(2)] = NULL
+    unread_bytes: Annotated[int | None, Added(2)] = NULL
+    retransmits: Annotated[int | None, Added(2)] = NULL
+    rtt_ns: Annotated[int | None, Added(2)] = NULL
+    mss: Annotated[int | None, Added(2)] = NULL
+    cwnd: Annotated[int | None, Added(2)] = NULL
+    queued: Annotated[int | None, Added(2)] = NULL
+    backlog: Annotated[int | None, Added(2)] = NULL
+
+
+_Traced = Listen | Connect | Accept | Reject | Close | State | Message | Call | Lost | Stall
+AnyEvent = _Traced | Socket
+TYPES: dict[str, type[Event]] = {kind.event: kind for kind in get_args(_Traced)}
 KINDS = tuple(kind for kind in TYPES if kind != "lost")
-DEFAULT_KINDS = ("listen", "connect", "accept", "reject", "close")
+DEFAULT_KINDS = ("listen", "connect", "accept", "reject", "close", "stall")
 PROTOCOLS = ("tcp", "rdma")
 #: Only recordings have these, so that the filters work on them as they do in the kernel.
 FILTERS_FIELDS = ("ancestors", "pid_lives", "netns_life", "netns_containers")

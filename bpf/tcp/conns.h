@@ -1,5 +1,6 @@
 /* What is remembered of each socket, and the records that wait for a later hook to finish them. */
 #pragma once
+#include "hindrances.h"
 #include "listeners.h"
 #include "nat.h"
 #include "output.h"
@@ -19,6 +20,7 @@ struct conn {
 	struct tuple translated; /* the tuple on the other side of NAT */
 	struct attempt attempt;
 	struct peer peer;
+	struct stall stall;
 	u64 number;
 	u64 flow;
 	u64 began_ns;   /* 0 for a socket older than the tracer, as are the next two */
@@ -27,6 +29,8 @@ struct conn {
 	u64 accepts;    /* whoever raises it from 0 reports the accept */
 	u32 inode;
 	u32 data_segments_at_close;
+	u32 opened_jiffies; /* far cheaper to read than the clock; 0 if it is not known */
+	u32 fin_jiffies;    /* when the first FIN was sent or received */
 	u16 old_port;   /* what a client's last connection left in inet_sport */
 	u8 closer;      /* the end that sent the first FIN */
 	u8 role;
@@ -38,6 +42,9 @@ struct conn {
 	bool reset_received;
 	bool had_owner;
 	bool has_translation;
+	bool ended;      /* its close has been reported, though the kernel may still have the socket */
+	bool wrote_last; /* this and the next are as at the first FIN: see answers.h */
+	bool can_time_out;
 	u8 retries;     /* of a server's SYN-ACK */
 };
 

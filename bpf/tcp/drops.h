@@ -91,7 +91,7 @@ INLINE bool explains_timeout(u32 reason)
 	       reason == DROP_REASON(xdp) || reason == DROP_REASON(bpf_cgroup_egress) ||
 	       reason == DROP_REASON(socket_filter) || reason == DROP_REASON(ip_rpfilter) ||
 	       reason == DROP_REASON(ip_innoroutes) || reason == DROP_REASON(ip_inaddrerrors) ||
-	       reason == DROP_REASON(tcp_listen_overflow);
+	       reason == DROP_REASON(pkt_too_big) || reason == DROP_REASON(tcp_listen_overflow);
 }
 
 /* Whether it is a raw or packet socket's own packet, or its copy. */

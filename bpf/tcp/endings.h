@@ -1,7 +1,11 @@
-/* How an established connection ended. Read at the change to CLOSE, before any reset is sent. */
+/* How an established connection ended. Read at the change to CLOSE, before any reset is sent; or
+ * as its application leaves, if that is a failure already. */
 #pragma once
-#include "conns.h"
-#include "evidence.h"
+#include "answers.h"
+
+/* A connection is lossy if so many segments, and one in so many, were lost. */
+#define LOSSY_SEGMENTS 5
+#define LOSSY_ONE_IN 20
 
 DEFINE_EVIDENCE(ORPHANED, 2); /* no application was there to get the errno */
 DEFINE_EVIDENCE(CLOSED_LOCALLY, 15);
@@ -29,10 +33,31 @@ struct silence {
 };
 DEFINE_SECTION(silence, 18);
 
-INLINE bool fin_queued(int state)
+/* In segments. A receiver knows only how many came out of order. */
+struct loss {
+	u32 sent;
+	u32 resent;
+	u32 received;
+	u32 out_of_order;
+};
+DEFINE_SECTION(loss, 26);
+
+/* What an end that fails leaves for the other end's event: see testimonies.h. */
+struct testimony {
+	struct outcome outcome;
+	struct peer owner;
+	struct tuple tuple;
+	u64 time_ns;
+	u32 inode;
+	u32 unread_bytes;
+	u32 signal;
+};
+/* By testimony_key(). One that a SYN has met is also under its tuple's key. */
+DEFINE_MAP(testimonies, LRU_HASH, 1 << 13, u64, struct testimony);
+
+INLINE u64 testimony_key(u64 flow, enum role role)
 {
-	return state == TCP_FIN_WAIT1 || state == TCP_FIN_WAIT2 || state == TCP_CLOSING ||
-	       state == TCP_LAST_ACK;
+	return flow * 2 + (role == ROLE_SERVER);
 }
 
 /* Data for a socket that is closed for reading makes the kernel act as if a reset had come. */
@@ -46,8 +71,11 @@ INLINE void note_closer(struct conn *conn, struct sock *sk, int old, int new)
 {
 	if (new == TCP_FIN_WAIT1 && READ(sk->sk_shutdown) & RCV_SHUTDOWN)
 		conn->data_segments_at_close = READ(TCP_SOCK(sk)->data_segs_in) + 1; /* never 0 */
-	if (conn->closer)
+	if (conn->closer || new == TCP_ESTABLISHED)
 		return;
+	conn->fin_jiffies = bpf_jiffies64();
+	if (conn->role == ROLE_CLIENT && old == TCP_ESTABLISHED && !is_brief(conn))
+		note_last_writer((u64)sk);
 	if (old == TCP_CLOSE_WAIT || old == TCP_LAST_ACK || new == TCP_CLOSE_WAIT)
 		conn->closer = CLOSER_REMOTE;
 	else if (fin_queued(old) || new == TCP_FIN_WAIT1)
@@ -78,6 +106,42 @@ INLINE void read_totals(struct totals *totals, struct sock *sk, int old, bool fi
 	totals->idle_ns = jiffies_to_ns(since_received < since_sent ? since_received : since_sent);
 }
 
+/* A segment that the peer says it got twice was not lost, and one that has not got through yet may
+ * be an outage's. */
+INLINE u64 loss_evidence(const struct totals *totals, struct sock *sk)
+{
+	struct tcp_sock *tcp = TCP_SOCK(sk);
+
+	if (totals->retransmits < LOSSY_SEGMENTS)
+		return 0;
+
+	s64 lost = (s64)totals->retransmits - READ(tcp->dsack_dups) -
+		   READ(CONNECTION_SOCK(sk)->icsk_retransmits);
+
+	return lost >= LOSSY_SEGMENTS && READ(tcp->bytes_retrans) &&
+	       lost * LOSSY_ONE_IN >= READ(tcp->data_segs_out) ? EVIDENCE(LOSSY) : 0;
+}
+
+/* Segments can also overtake one another, so this only tells why data came late. */
+INLINE u64 disorder_evidence(struct sock *sk)
+{
+	u64 out_of_order = READ(TCP_SOCK(sk)->rcv_ooopack);
+
+	return out_of_order >= LOSSY_SEGMENTS &&
+	       out_of_order * LOSSY_ONE_IN >= READ(TCP_SOCK(sk)->data_segs_in) ? EVIDENCE(LOSSY) : 0;
+}
+
+INLINE void add_loss(struct record *record, struct sock *sk)
+{
+	struct tcp_sock *tcp = TCP_SOCK(sk);
+	struct loss *loss = ADD_SECTION(record, loss);
+
+	loss->sent = READ(tcp->data_segs_out);
+	loss->resent = READ(tcp->total_retrans);
+	loss->received = READ(tcp->data_segs_in);
+	loss->out_of_order = READ(tcp->rcv_ooopack);
+}
+
 /* Whether this end cut the connection short, given that the socket has no error. */
 INLINE bool aborted(struct sock *sk, int old, bool fin_received, bool orphaned)
 {
@@ -101,17 +165,21 @@ INLINE u64 evidence_of_failure(const struct totals *totals, struct sock *sk, int
 	return evidence;
 }
 
-/* Fills in the outcome and the totals, and gives whether it failed. `conn` may be NULL. */
+/* Fills in the outcome and the totals, and gives whether it failed. `conn` may be NULL. The outcome
+ * has any evidence of trouble_evidence() already. */
 INLINE bool judge_ending(struct outcome *outcome, struct totals *totals, const struct conn *conn,
-			 struct sock *sk, int old)
+			 struct sock *sk, int old, int new)
 {
 	unsigned long flags = READ(sk->__sk_common.skc_flags);
 	bool fin_received = flags >> SOCK_DONE & 1, orphaned = flags >> SOCK_DEAD & 1;
 	int error = READ(sk->sk_err);
 
 	read_totals(totals, sk, old, fin_received);
-	if (!error && !aborted(sk, old, fin_received, orphaned))
-		return false;
+	outcome->evidence |= loss_evidence(totals, sk);
+	if (outcome->evidence & (EVIDENCE(DIED) | EVIDENCE(GAVE_UP)))
+		outcome->evidence |= EVIDENCE(FAILED);
+	if (new != TCP_CLOSE || (!error && !aborted(sk, old, fin_received, orphaned)))
+		return outcome->evidence & EVIDENCE(FAILED);
 	outcome->error = error;
 	outcome->old_state = old;
 	outcome->evidence |= evidence_of_failure(totals, sk, old);
@@ -122,7 +190,7 @@ INLINE bool judge_ending(struct outcome *outcome, struct totals *totals, const s
 		if (!totals->unacked_bytes)
 			outcome->evidence &= ~EVIDENCE(UNACKED);
 	} else if (conn && error == ECONNRESET && got_late_data(conn, sk, old)) {
-		outcome->evidence |= EVIDENCE(LATE_DATA);
+		outcome->evidence |= EVIDENCE(LATE_DATA) | disorder_evidence(sk);
 	}
 	return true;
 }
@@ -144,21 +212,45 @@ OUT_OF_LINE void add_path_evidence(struct record *record, struct sock *sk, u64 i
 		add_fate(record, fate);
 }
 
-/* Gives whether it failed. */
-INLINE bool report_close(struct record *record, struct conn *conn, struct sock *sk, int old, u64 now)
+/* Most connections are brief and answered, or are closed by their client. */
+INLINE void add_answer_evidence(struct record *record, const struct conn *conn, struct sock *sk,
+				const struct totals *totals)
+{
+	u64 key = testimony_key(conn->flow, ROLE_SERVER);
+	bool by_server = conn->closer == CLOSER_REMOTE, answered = totals->bytes_received;
+	struct testimony *servers = by_server ? map_find(testimonies, &key) : NULL;
+
+	if (!is_brief(conn) || servers || (by_server && !answered))
+		judge_answer(slot_of(record), (u64)sk, totals->bytes_sent, answered,
+			     servers ? servers->outcome.evidence : 0);
+}
+
+/* `trouble` is that of trouble_evidence(). Gives whether it failed. */
+INLINE bool report_close(struct record *record, struct conn *conn, struct sock *sk, int old, int new,
+			 u64 trouble, u64 now)
 {
 	struct outcome *outcome = &record->id.outcome;
+	u64 lost_data = EVIDENCE(UNREAD) | EVIDENCE(UNACKED);
 
 	start_record(record, conn, KIND_CLOSE, now);
 	record->elapsed_ns = since(conn->opened_ns, now);
+	outcome->evidence = trouble;
 	if (conn->closer ? conn->closer == CLOSER_LOCAL : !conn->reset_received)
-		outcome->evidence = EVIDENCE(CLOSED_LOCALLY);
+		outcome->evidence |= EVIDENCE(CLOSED_LOCALLY);
 
 	struct totals *totals = ADD_SECTION(record, totals);
-	bool failed = judge_ending(outcome, totals, conn, sk, old);
+	bool failed = judge_ending(outcome, totals, conn, sk, old, new);
 
-	if (outcome->error && !(outcome->evidence & EVIDENCE(LATE_DATA)))
+	if (trouble & EVIDENCE(DIED))
+		describe_death(slot_of(record));
+	if (trouble & EVIDENCE(GAVE_UP))
+		describe_stall(slot_of(record), (u64)sk, false);
+	else if (outcome->error && !(outcome->evidence & EVIDENCE(LATE_DATA)))
 		add_path_evidence(record, sk, totals->idle_ns);
+	else if (conn->role == ROLE_CLIENT && !trouble && !outcome->error && !(outcome->evidence & lost_data))
+		add_answer_evidence(record, conn, sk, totals);
+	if (outcome->evidence & EVIDENCE(LOSSY))
+		add_loss(record, sk);
 	emit(record);
 	return failed;
 }

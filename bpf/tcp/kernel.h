@@ -7,6 +7,7 @@
 #include <linux/errqueue.h>
 #include <linux/tcp.h>
 #include <net/dst.h>
+#include <net/inet_hashtables.h>
 #include <net/sock.h>
 
 #else
@@ -32,7 +33,7 @@ enum { IPPROTO_IPIP = 4, IPPROTO_TCP = 6, IPPROTO_UDP = 17, IPPROTO_IPV6 = 41, I
 enum { IPPROTO_MPTCP = 262 };
 enum { SO_EE_ORIGIN_ICMP = 2, SO_EE_ORIGIN_ICMP6 };
 enum { ETH_P_IP = 0x0800, ETH_P_IPV6 = 0x86dd };
-enum { SOCK_STREAM = 1, SS_UNCONNECTED = 1, O_NONBLOCK = 04000 };
+enum { SOCK_STREAM = 1, SOCK_NOSPACE = 2, SS_UNCONNECTED = 1, O_NONBLOCK = 04000 };
 enum { S_IFMT = 0170000, S_IFSOCK = 0140000 };
 enum {
 	EINTR = 4,
@@ -66,6 +67,10 @@ struct sock_common {
 struct sock {
 	struct sock_common __sk_common;
 	atomic_t sk_drops;
+	struct { atomic_t rmem_alloc; } sk_backlog;
+	int sk_rcvbuf;
+	int sk_wmem_queued;
+	long sk_rcvtimeo;
 	u16 sk_type;
 	u16 sk_protocol;
 	u8 sk_shutdown;
@@ -79,7 +84,7 @@ struct sock {
 	struct socket *sk_socket;
 };
 typedef enum { SS_FREE } socket_state;
-struct socket { socket_state state; struct file *file; struct sock *sk; };
+struct socket { socket_state state; unsigned long flags; struct file *file; struct sock *sk; };
 struct socket_alloc { struct inode vfs_inode; };
 struct inet_sock { u16 inet_sport; };
 struct request_sock { u8 num_retrans; };
@@ -88,8 +93,14 @@ struct request_sock_queue { u8 rskq_defer_accept; atomic_t qlen; };
 struct inet_connection_sock {
 	struct request_sock_queue icsk_accept_queue;
 	void *icsk_ulp_data;
+	u8 icsk_retransmits;
+	u8 icsk_probes_out;
 	struct { u32 lrcvtime; } icsk_ack;
 };
+struct inet_timewait_sock { u8 tw_substate; };
+struct tcp_sack_block { u32 start_seq; u32 end_seq; };
+struct tcp_options_received { u8 num_sacks; };
+struct rb_root { void *rb_node; };
 struct tcp_sock {
 	u64 bytes_received;
 	u64 bytes_sent;
@@ -97,11 +108,25 @@ struct tcp_sock {
 	u64 bytes_retrans;
 	u64 tcp_wstamp_ns;
 	u64 delivered_mstamp;
+	u64 first_tx_mstamp;
+	u32 chrono_start;
 	u32 segs_out;
 	u32 data_segs_in;
+	u32 data_segs_out;
+	u32 delivered;
+	u32 sacked_out;
+	u32 dsack_dups;
+	u32 rcv_ooopack;
 	u32 rcv_nxt;
+	u32 rcv_wup;
+	u32 rcv_wnd;
 	u32 copied_seq;
 	u32 snd_una;
+	u32 snd_nxt;
+	u32 snd_wnd;
+	u32 snd_cwnd;
+	u32 mss_cache;
+	u16 advmss;
 	u32 write_seq;
 	u32 rcv_tstamp;
 	u32 lsndtime;
@@ -109,6 +134,11 @@ struct tcp_sock {
 	u32 total_retrans;
 	u32 tsoffset;
 	u16 tcp_header_len;
+	struct { u64 time; } rcvq_space;
+	struct tcp_options_received rx_opt;
+	struct tcp_sack_block selective_acks[4];
+	struct tcp_sack_block recv_sack_cache[4];
+	struct rb_root out_of_order_queue;
 	struct list_head tsorted_sent_queue;
 	bool is_mptcp;
 };
@@ -118,6 +148,12 @@ struct mptcp_sock { struct sock *first; };
 /* Linux 6.8 packed the two ends of the range into one word. */
 struct net___port_pair { struct { struct { int range[2]; } ip_local_ports; } ipv4; };
 struct net___port_word { struct { struct { u32 range; } ip_local_ports; } ipv4; };
+
+struct inet_hashinfo { void *ehash; u32 ehash_mask; };
+struct inet_timewait_death_row { struct inet_hashinfo *hashinfo; };
+/* From Linux 5.18 to 6.0 this member was a pointer. */
+struct net___row_within { struct { struct inet_timewait_death_row tcp_death_row; } ipv4; };
+struct net___row_apart { struct { struct inet_timewait_death_row *tcp_death_row; } ipv4; };
 
 struct sock_extended_err { u32 ee_errno; u8 ee_origin; u8 ee_type; u8 ee_code; };
 struct sock_exterr_skb { struct sock_extended_err ee; };
@@ -189,4 +225,24 @@ INLINE u32 local_port_range(struct net *net)
 		READ_INTO(range, ((struct net___port_pair *)net)->ipv4.ip_local_ports.range);
 #endif
 	return range[1] << 16 | range[0];
+}
+
+/* The hash tables that have the namespace's TCP sockets. Most namespaces share the host's. */
+INLINE struct inet_hashinfo *socket_tables_of(struct net *net)
+{
+	struct inet_timewait_death_row *row;
+
+#ifdef ENGINE_BCC
+	row = (void *)&net->ipv4.tcp_death_row;
+	if (sizeof(net->ipv4.tcp_death_row) == sizeof(row))
+		row = READ(*(void **)row);
+#else
+	struct net___row_apart *apart = (void *)net;
+
+	if (FIELD_EXISTS(apart->ipv4.tcp_death_row))
+		row = READ(apart->ipv4.tcp_death_row);
+	else
+		row = &((struct net___row_within *)net)->ipv4.tcp_death_row;
+#endif
+	return READ(row->hashinfo);
 }

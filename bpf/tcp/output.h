@@ -12,15 +12,14 @@ DEFINE_RING(tcp_ring);
 /* The records that the ring refused though it had room. Python reads them in their places. */
 DEFINE_MAP(turned_away, HASH, 1 << 10, struct ring_place, struct record);
 
+/* By all the filters but that on its kind. */
 INLINE bool record_wanted(const struct record *record)
 {
 	const struct identity *id = &record->id;
 
-	if (!kind_wanted(id->outcome.kind))
-		return false;
 	if (SETTINGS.only_failed && !(id->outcome.evidence & EVIDENCE(FAILED)))
 		return false;
-	if (SETTINGS.only_problems && !(id->outcome.evidence & (EVIDENCE(FAILED) | EVIDENCE(RETRIED))))
+	if (SETTINGS.only_problems && !(id->outcome.evidence & ANY_PROBLEM))
 		return false;
 	if (SETTINGS.slow_ns &&
 	    (id->outcome.kind != KIND_CONNECT || record->elapsed_ns < SETTINGS.slow_ns))
@@ -86,6 +85,18 @@ INLINE void add_nat(struct record *record)
 		*ADD_SECTION_AS(record, nat, of_r) = (struct nat){ other->raddr, other->rport };
 }
 
+INLINE void complete_record(struct record *record)
+{
+	struct identity *id = &record->id;
+
+	id->outcome.port = id->outcome.role == ROLE_CLIENT ? id->tuple.rport :
+			   id->outcome.role == ROLE_SERVER ? id->tuple.lport : 0;
+	if (SETTINGS.ancestors)
+		add_netns_life(record);
+	if (record->translated.lport)
+		add_nat(record);
+}
+
 /* Whether Python may find another cause than the outcome shows, so that a table must not count by
  * that. It looks at a listener's queue that no hook watches, and for a rule that comes after NAT. */
 INLINE bool cause_is_open(const struct outcome *outcome)
@@ -113,16 +124,12 @@ INLINE void send_on(struct scratch *scratch)
 	struct identity *id = &record->id;
 	struct tally_key *key = &scratch->key;
 
-	if (!tracing_at(state, record->time_ns) || !record_wanted(record))
+	if (!tracing_at(state, record->time_ns) || !kind_wanted(id->outcome.kind) ||
+	    !record_wanted(record))
 		return;
 
-	id->outcome.port = id->outcome.role == ROLE_CLIENT ? id->tuple.rport :
-			   id->outcome.role == ROLE_SERVER ? id->tuple.lport : 0;
-	if (SETTINGS.ancestors)
-		add_netns_life(record);
-	if (record->translated.lport)
-		add_nat(record);
-	if (record->peer.netns && id->outcome.evidence & (EVIDENCE(FAILED) | EVIDENCE(RETRIED)))
+	complete_record(record);
+	if (record->peer.netns && (id->outcome.evidence & ANY_PROBLEM || id->outcome.kind == KIND_STALL))
 		*ADD_SECTION(record, peer) = record->peer;
 	if (record->length >= ALL_SECTIONS_BYTES) {
 		COUNT(lost);

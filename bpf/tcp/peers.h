@@ -89,6 +89,7 @@ INLINE void restore_client(struct scratch *scratch, const struct handshake *hand
 	conn->state = TCP_ESTABLISHED;
 	conn->opened = true;
 	conn->opened_ns = conn->changed_ns = bpf_ktime_get_ns();
+	conn->opened_jiffies = bpf_jiffies64();
 	set_translation(conn, &scratch->other_tuple);
 	complete_tuple(record, conn, sk);
 

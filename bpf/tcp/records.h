@@ -16,6 +16,8 @@ DEFINE_EVIDENCE(RESET_RECEIVED, 7);
 DEFINE_EVIDENCE(ICMP, 8);
 DEFINE_EVIDENCE(INCOMPLETE, 16); /* a drop that would explain this may have gone unrecorded */
 DEFINE_EVIDENCE(BY_CONNTRACK, 29); /* it was dropped after NAT, as its entry was being added */
+DEFINE_EVIDENCE(LOSSY, 33);        /* much of its data had to be sent again */
+#define ANY_PROBLEM (EVIDENCE(FAILED) | EVIDENCE(RETRIED) | EVIDENCE(LOSSY))
 
 enum role { ROLE_NONE, ROLE_CLIENT, ROLE_SERVER };
 enum segment { SEGMENT_NONE, SEGMENT_SYN, SEGMENT_SYN_ACK, SEGMENT_RST, SEGMENT_ACK };

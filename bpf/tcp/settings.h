@@ -20,6 +20,7 @@ struct drop_reasons {
 	u32 ip_rpfilter;
 	u32 ip_innoroutes;
 	u32 ip_inaddrerrors;
+	u32 pkt_too_big;
 	u32 tcp_listen_overflow;
 	u32 tcp_invalid_syn;
 	u32 tcp_rfc7323_paws;
@@ -28,6 +29,7 @@ struct drop_reasons {
 
 struct tcp_settings {
 	struct drop_reasons drop_reasons;
+	u64 stall_ns;
 	u32 jiffy_ns;
 	u32 max_connections;
 	u32 max_ports; /* for metrics, how many ports are counted by number; otherwise 0 */

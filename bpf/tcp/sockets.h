@@ -27,6 +27,18 @@ INLINE bool has_flag(struct sock *sk, int flag)
 	return READ(sk->__sk_common.skc_flags) >> flag & 1;
 }
 
+INLINE bool fin_queued(int state)
+{
+	return state == TCP_FIN_WAIT1 || state == TCP_FIN_WAIT2 || state == TCP_CLOSING ||
+	       state == TCP_LAST_ACK;
+}
+
+/* For a time that the kernel keeps in jiffies. */
+INLINE u64 ns_since(u32 jiffies_then)
+{
+	return jiffies_to_ns((u32)bpf_jiffies64() - jiffies_then);
+}
+
 /* The bit-field follows skc_state; reading its byte works with either engine. */
 INLINE bool is_v6_only(struct sock *sk)
 {

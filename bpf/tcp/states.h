@@ -3,6 +3,9 @@
 #include "openings.h"
 #include "testimonies.h"
 
+/* Beside evidence, asks testify() to judge for itself. */
+#define MAY_HAVE_FAILED EVIDENCE(FAILED)
+
 struct listen_call {
 	u32 backlog;
 };
@@ -149,8 +152,31 @@ INLINE bool accept_implied(struct conn *conn, struct sock *sk, int new, bool ope
 	return new == TCP_CLOSE && conn->had_owner;
 }
 
-/* Gives whether it has ended, and may have failed. */
-INLINE bool advance(struct record *record, struct conn *conn, struct sock *sk, int old, int new)
+/* For a change of an open connection's state. Gives as advance(). */
+INLINE u64 advance_open(struct record *record, struct conn *conn, struct sock *sk, int old, int new,
+			u64 now)
+{
+	if (conn->ended)
+		return 0;
+	if (conn->stall.reported)
+		report_recovery(slot_of(record), (u64)sk, old, bpf_ktime_get_ns());
+
+	u64 trouble = trouble_evidence(conn, sk, old, new);
+	u64 left = conn->role == ROLE_SERVER && new == TCP_FIN_WAIT1 ? left_request_evidence(sk) : 0;
+
+	if (!trouble && new != TCP_CLOSE)
+		return left;
+	conn->ended = true;
+
+	bool failed = kind_wanted(KIND_CLOSE) ?
+			      report_close(record, conn, sk, old, new, trouble, now ?: bpf_ktime_get_ns()) :
+			      may_have_failed(sk, old);
+
+	return trouble | left | (failed ? MAY_HAVE_FAILED : 0);
+}
+
+/* Gives what the socket should testify to, if anything. */
+INLINE u64 advance(struct record *record, struct conn *conn, struct sock *sk, int old, int new)
 {
 	/* Two ends that connect to each other at once both pass through SYN_RECV. */
 	bool opening = !conn->opened && new != TCP_SYN_RECV;
@@ -181,16 +207,13 @@ INLINE bool advance(struct record *record, struct conn *conn, struct sock *sk, i
 	if (opening && new != TCP_CLOSE) {
 		conn->opened = true;
 		conn->opened_ns = now;
+		conn->opened_jiffies = bpf_jiffies64();
 	}
 	if (conn->opened && kind_wanted(KIND_ACCEPT) && accept_implied(conn, sk, new, opening) &&
 	    claim_accept(conn))
 		report_accept(record, conn, sk, conn->opened_ns, 0);
-	if (new == TCP_CLOSE && conn->opened && kind_wanted(KIND_CLOSE))
-		return report_close(record, conn, sk, old, now);
-	if (new == TCP_CLOSE)
-		return conn->opened && may_have_failed(sk, old);
-	if (!opening)
-		return false;
+	if (!opening || new == TCP_CLOSE)
+		return conn->opened ? advance_open(record, conn, sk, old, new, now) : 0;
 
 	bool hidden = hidden_once_open(conn);
 
@@ -198,17 +221,24 @@ INLINE bool advance(struct record *record, struct conn *conn, struct sock *sk, i
 		await_server(sk, conn->flow, hidden ? conn : NULL);
 	if (hidden)
 		delete_conn(conn, sk);
-	return false;
+	return 0;
 }
 
 /* A socket that the filters hide may be the other end of one that they show. Gives as advance(). */
-INLINE bool advance_hidden(struct record *record, struct sock *sk, int old, int new)
+INLINE u64 advance_hidden(struct record *record, struct sock *sk, int old, int new)
 {
 	if (old == TCP_SYN_SENT && new == TCP_ESTABLISHED)
 		await_server(sk, flow_of_opening_client(sk), NULL);
 	if (old == TCP_SYN_RECV && new == TCP_ESTABLISHED)
 		server_opened(record, sk, flow_of_socket(sk, ROLE_SERVER));
-	return new == TCP_CLOSE && old != TCP_SYN_SENT && old != TCP_LISTEN && may_have_failed(sk, old);
+	if (old == TCP_SYN_SENT || old == TCP_LISTEN)
+		return 0;
+
+	u64 death = is_departure(sk, old, new) ? death_evidence() : 0;
+
+	if (new == TCP_FIN_WAIT1)
+		return death | left_request_evidence(sk);
+	return death | (new == TCP_CLOSE && may_have_failed(sk, old) ? MAY_HAVE_FAILED : 0);
 }
 
 /* After a gap, the time in the old state is unknown, and the handshake may be long over. */
@@ -232,7 +262,8 @@ INLINE void on_state_change(struct record *record, struct sock *sk, int old, int
 	struct conn *conn = find_own_conn(sk, cloned ? TCP_CLOSE : old);
 
 	/* Only the opening and the end of a hidden socket can matter to another. */
-	if (!conn && !born && new != TCP_ESTABLISHED && new != TCP_CLOSE && hidden_by_ports(sk))
+	if (!conn && !born && new != TCP_ESTABLISHED && new != TCP_CLOSE && hidden_by_ports(sk) &&
+	    !(new == TCP_FIN_WAIT1 && death_evidence()))
 		return;
 
 	/* MPTCP's own socket changes state too; its subflows are the connections. An entry that
@@ -263,11 +294,16 @@ INLINE void on_state_change(struct record *record, struct sock *sk, int old, int
 		conn = conn ?: adopt(sk, old);
 		if (conn)
 			follow_state(conn, old, new);
-		if (conn && old == TCP_LISTEN)
+		if (conn && old == TCP_LISTEN) {
 			end_listen(record, conn, sk, bpf_ktime_get_ns());
-		else if (conn ? advance(record, conn, sk, old, new) :
-				advance_hidden(record, sk, old, new))
-			testify(slot_of(record), (u64)sk, old);
+			return;
+		}
+
+		u64 evidence = conn ? advance(record, conn, sk, old, new) :
+				      advance_hidden(record, sk, old, new);
+
+		if (evidence)
+			testify(slot_of(record), (u64)sk, old, new, evidence & ~MAY_HAVE_FAILED);
 	}
 }
 

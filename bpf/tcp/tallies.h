@@ -93,20 +93,27 @@ INLINE bool port_labelled(u32 port, bool failed)
 	return map_find(labelled_ports, &port);
 }
 
-INLINE void count_record(struct record *record, struct tally_key *key)
+/* Clears the fields that the view does not group by. */
+INLINE void mask_identity(struct identity *id)
 {
-	u64 *mask = map_single(tally_mask), *words = (u64 *)&key->id;
-	u8 kind = record->id.outcome.kind;
-	bool failed = record->id.outcome.evidence & EVIDENCE(FAILED);
-	bool for_metrics = SETTINGS.tcp.max_ports;
-	bool timed = SETTINGS.tcp.timing && (kind == KIND_CONNECT || kind == KIND_ACCEPT) &&
-		     !(for_metrics && failed);
+	u64 *mask = map_single(tally_mask), *words = (u64 *)id;
 
 	if (!mask)
 		return;
 #pragma unroll
 	for (u32 i = 0; i < IDENTITY_WORDS; i++)
 		words[i] &= mask[i];
+}
+
+INLINE void count_record(struct record *record, struct tally_key *key)
+{
+	u8 kind = record->id.outcome.kind;
+	bool failed = record->id.outcome.evidence & EVIDENCE(FAILED);
+	bool for_metrics = SETTINGS.tcp.max_ports;
+	bool timed = SETTINGS.tcp.timing && (kind == KIND_CONNECT || kind == KIND_ACCEPT) &&
+		     !(for_metrics && failed);
+
+	mask_identity(&key->id);
 	if (for_metrics && !port_labelled(key->id.outcome.port, failed))
 		make_other(key);
 

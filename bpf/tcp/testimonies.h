@@ -4,17 +4,6 @@
 #include "drops.h"
 #include "endings.h"
 
-struct testimony {
-	struct outcome outcome;
-	struct peer owner;
-	struct tuple tuple;
-	u64 time_ns;
-	u32 inode;
-	u32 unread_bytes;
-};
-/* By twice the flow, plus 1 for a server. One that a SYN has met is also under its tuple's key. */
-DEFINE_MAP(testimonies, LRU_HASH, 1 << 13, u64, struct testimony);
-
 /* Without an entry, the owner is known only if it is closing the socket, or is older than we are. */
 INLINE void find_closer(struct owner *owner, const struct outcome *outcome, u32 inode)
 {
@@ -29,7 +18,8 @@ INLINE void find_closer(struct owner *owner, const struct outcome *outcome, u32 
 		ZERO(*owner);
 }
 
-SUBPROGRAM int testify(u32 slot, u64 sk_address, u32 old)
+/* `trouble` is that of trouble_evidence(), or of left_request_evidence(). */
+SUBPROGRAM int testify(u32 slot, u64 sk_address, u32 old, u32 new, u64 trouble)
 {
 	struct scratch *scratch = map_find(scratches, &slot);
 	struct sock *sk = (struct sock *)sk_address;
@@ -45,12 +35,16 @@ SUBPROGRAM int testify(u32 slot, u64 sk_address, u32 old)
 	struct testimony *testimony = (struct testimony *)(totals + 1);
 
 	clear_record(record, bpf_ktime_get_ns());
-	if (!judge_ending(&id->outcome, totals, conn, sk, old))
+	id->outcome.evidence = trouble;
+	if (!judge_ending(&id->outcome, totals, conn, sk, old, new) && !trouble)
 		return 0;
 	id->outcome.kind = KIND_CLOSE;
 	id->outcome.role = conn ? conn->role : role_of(sk);
 	testimony->inode = inode_of(sk);
-	if (conn)
+	testimony->signal = trouble & EVIDENCE(DIED) ? fatal_signal() : 0;
+	if (trouble & EVIDENCE(DIED))
+		running_owner(&id->owner);
+	else if (conn)
 		id->owner = conn->owner;
 	else
 		find_closer(&id->owner, &id->outcome, testimony->inode);
@@ -60,9 +54,12 @@ SUBPROGRAM int testify(u32 slot, u64 sk_address, u32 old)
 	testimony->time_ns = record->time_ns;
 	testimony->unread_bytes = totals->unread_bytes;
 
-	u64 key = flow_of_socket(sk, id->outcome.role) * 2 + (id->outcome.role == ROLE_SERVER);
+	u64 key = testimony_key(flow_of_socket(sk, id->outcome.role), id->outcome.role);
+	struct testimony *earlier = map_find(testimonies, &key);
 
-	map_store(testimonies, &key, testimony, BPF_ANY);
+	/* Whatever befalls a socket after its application has failed is only a result of that. */
+	if (!earlier || !(earlier->outcome.evidence & EVIDENCE(FAILED)))
+		map_store(testimonies, &key, testimony, BPF_ANY);
 	key = key_of_tuple(&testimony->tuple);
 	if (syn_met_old_socket(record->time_ns))
 		map_store(testimonies, &key, testimony, BPF_ANY);

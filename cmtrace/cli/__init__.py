@@ -9,13 +9,14 @@ from cmtrace.cli.latency import latency
 from cmtrace.cli.parsing import SETTINGS, Group
 from cmtrace.cli.record import record
 from cmtrace.cli.serve import serve
+from cmtrace.cli.sockets import sockets
 from cmtrace.cli.summary import summary
 from cmtrace.cli.timeline import timeline
 from cmtrace.cli.top import top
 from cmtrace.cli.trace import trace
 from cmtrace.version import VERSION
 
-_COMMANDS = [trace, summary, latency, top, timeline, record, serve, explain, doctor, demo]
+_COMMANDS = [trace, sockets, summary, latency, top, timeline, record, serve, explain, doctor, demo]
 
 
 @click.group("cmtrace", cls=Group, commands=_COMMANDS, context_settings=SETTINGS)
@@ -32,6 +33,7 @@ def main() -> None:
       sudo cmtrace --port 5432               each connection to or from a port
       sudo cmtrace --pid 812 --failed        what fails in a process and its children
       sudo cmtrace -- curl http://db:8080/   one command's connections
+      sudo cmtrace sockets --problems        what is open now, and in trouble
       sudo cmtrace summary --by cause,comm   counts, when you press Ctrl-C
       cmtrace explain no_listener            what a cause means, and what to check
     """

@@ -1,6 +1,6 @@
 """From the values that click gives for the shared options, to a request."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from cmtrace.run.request import Request
 from cmtrace.views.tables import GROUPABLE
 
 _LIVE_ONLY = ["control", "paused", "ready_file"]
-_LIVE_ONLY += ["engine", "hooks", "buffer_size", "max_connections"]
+_LIVE_ONLY += ["engine", "hooks", "buffer_size", "max_connections", "stall"]
 
 
 def parse_request(shared: Mapping[str, Any], kinds: Iterable[str] = DEFAULT_KINDS) -> Request:
@@ -27,7 +27,7 @@ def parse_request(shared: Mapping[str, Any], kinds: Iterable[str] = DEFAULT_KIND
 
     request = Request(
         filters=parse_filters(cast(FilterOptions, given(row.name for row in FILTERS)), kinds),
-        options=Options(**given(Options.__struct_fields__)),
+        options=Options(**given(Options.__struct_fields__), stall_ns=shared["stall"]),
         duration_ns=shared.get("duration"),
         interval_ns=shared.get("interval"),
         **given(Request.__struct_fields__),
@@ -40,11 +40,12 @@ def parse_request(shared: Mapping[str, Any], kinds: Iterable[str] = DEFAULT_KIND
     return request
 
 
-def parse_by(by: Sequence[str]) -> tuple[str, ...]:
-    return values.parse_list("by", partial(values.choice, choices=GROUPABLE, noun="a field"), by)
+def parse_by(by: Sequence[str], fields: Collection[str] = GROUPABLE) -> tuple[str, ...]:
+    return values.parse_list("by", partial(values.choice, choices=fields, noun="a field"), by)
 
 
 def parse_sort(sort: str | None, columns: Sequence[str]) -> str:
-    """The first column is the default."""
-    parse = partial(values.choice, choices=columns, noun="a column")
-    return values.parse_option("sort", parse, (sort or columns[0]).removesuffix("_ns"))
+    """The first column is the default. A column's `_ns` may be left out."""
+    by_stem = {column.removesuffix("_ns"): column for column in columns}
+    parse = partial(values.choice, choices=by_stem, noun="a column")
+    return by_stem[values.parse_option("sort", parse, (sort or columns[0]).removesuffix("_ns"))]

@@ -9,8 +9,8 @@ from click.shell_completion import CompletionItem
 
 from cmtrace.errors import BadValue
 from cmtrace.model import values
-from cmtrace.model.filters import FILTERS, Filter
-from cmtrace.model.options import ENGINES, HOOKS, Options, ring_size
+from cmtrace.model.filters import FILTERS, FOR_EVENTS_ONLY, Filter
+from cmtrace.model.options import ENGINES, HOOKS, Options, ring_size, stall_time
 from cmtrace.views.tables import GROUPABLE
 from cmtrace.views.times import TIME_FORMATS
 
@@ -101,8 +101,16 @@ WINDOW = [
     flag("Window", "--paused", "Trace nothing until the control socket says enable."),
     Option("Window", "--ready-file", "Create this once no event can be missed.", type=PATH),
 ]
+_ENGINE = choice("Kernel", "--engine", ENGINES, "What loads the probes.")
+_STALL = Option(
+    "Outcome",
+    "--stall",
+    "A connection is stalled after this long without progress.  [default: 3s]",
+    type=Parsed("time", stall_time),
+    default=Options().stall_ns,
+)
 KERNEL = [
-    choice("Kernel", "--engine", ENGINES, "What loads the probes."),
+    _ENGINE,
     choice("Kernel", "--hooks", HOOKS, "How the socket calls are seen."),
     Option(
         "Kernel",
@@ -122,8 +130,10 @@ KERNEL = [
     flag("Kernel", "--private-data", "Show RDMA private data, which may hold keys."),
 ]
 _FILTERS = [_option_of(row) for row in FILTERS if row.group != "time"]
-LIVE = [*_FILTERS, *WINDOW, *KERNEL]
-LIVE_OR_RECORDED = [*_FILTERS, *SOURCE, *WINDOW, *KERNEL]
+LIVE = [*_FILTERS, _STALL, *WINDOW, *KERNEL]
+LIVE_OR_RECORDED = [*_FILTERS, _STALL, *SOURCE, *WINDOW, *KERNEL]
+_OF_SOCKETS = [option for option in _FILTERS if option.name not in FOR_EVENTS_ONLY]
+NOW_OR_RECORDED = [*_OF_SOCKETS, _STALL, *SOURCE, _ENGINE]
 INTERVAL = Option("Table", "--interval", "Print a fresh table this often.", type=DURATION)
 TIME_FORMAT = choice("Output", "--time-format", TIME_FORMATS, "How text shows the time.")
 

@@ -53,7 +53,8 @@ def record(
 ) -> None:
     """Write events to a file: all, or those around a failure.
 
-    Read it anywhere, without root, with --read. It never replaces a file.
+    It starts with what is open. Read it anywhere, without root, with --read. It never replaces
+    a file.
 
     \b
     Examples:
@@ -65,7 +66,8 @@ def record(
     from cmtrace.recording.recorder import FlightRecorder, Recorder
 
     request = parse_request(shared, KINDS).but(format="json")
-    request = request.with_options(interactive=False, ancestors=True).with_phases()
+    request = request.with_options(interactive=False, ancestors=True, lists_sockets=True)
+    request = request.with_phases()
     triggers = values.parse_list(
         "trigger", lambda t: values.choice(t, _TRIGGERS, "a cause"), trigger
     )
@@ -82,9 +84,10 @@ def record(
     def make_view(live: "Live") -> View:
         hooks = {name: tracer.hooks for name, tracer in live.probing.items()}
         header = describe(live.session.engine.name, hooks, request.filters, live.started)
-        recorder = Recorder(Files(path, header, max_size, max_files, say))
+        recorder = Recorder(Files(path, header, max_size, max_files, say), live.sockets)
         say(f"recording to {path}")
         if not (triggers or flight):
+            recorder.list_sockets(live.started)
             return recorder
         before_ns, after_ns = before or 30 * NS_PER_S, after or 5 * NS_PER_S
         max_bytes = max_memory or 64 << 20

@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from cmtrace.session.live import Live
 
 _TOP = [
-    *grouping(".  [default: comm,port]", "rate, count, failed or p99"),
+    *grouping(".  [default: comm,port]", "rate, count, failed, p99, open or stalled"),
     Option("Table", "--interval", "Redraw this often.  [default: 1s]", type=DURATION, default="1s"),
 ]
 
 
 @click.command(cls=Tracing, params=[*_TOP, *LIVE])
 def top(by: Sequence[str], sort: str | None, limit: int | None, **shared: Any) -> None:
-    """Watch rates, failures, latency and queues on one screen.
+    """Watch rates, failures, stalls, latency and queues on one screen.
 
     Keys: s sorts, g regroups, p pauses the screen, r resets the counts, q quits.
 
@@ -44,10 +44,13 @@ def top(by: Sequence[str], sort: str | None, limit: int | None, **shared: Any) -
     column = parse_sort(sort, view.SORTS)
     if not (os.isatty(0) and os.isatty(1)):
         raise click.UsageError("top needs a terminal: for a pipe, use `summary --interval 1s`")
-    request = request.counted_in_kernel(view.counted_fields(by), timing=True)
+    fields = view.counted_fields(by)
+    request = request.counted_in_kernel(fields, timing=True).with_options(counts_sockets=fields)
 
     def make_view(live: "Live") -> View:
-        shown = view.Top(screen.Screen(), by, column, limit, live.backlogs, live.stop)
+        shown = view.Top(
+            screen.Screen(), by, column, limit, live.backlogs, live.stop, live.open_counts
+        )
         live.watch(screen.KEYBOARD, shown.press)
         return shown
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 #: An address and a port.
 Endpoint = tuple[str, int]
 
-ROUTE, SOCK_DIAG, NETFILTER = 0, 4, 12
+ROUTE, SOCK_DIAG, NETFILTER, RDMA = 0, 4, 12, 20
 _REQUEST, _ACK, _DUMP = 0x1, 0x4, 0x300
 _ERROR, _DONE = 2, 3
 _NESTED, _TYPE_MASK = 0x8000, 0x3FFF

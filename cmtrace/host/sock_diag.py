@@ -24,8 +24,8 @@ _STATES = (
     "CLOSE_WAIT", "LAST_ACK", "LISTEN", "CLOSING", "NEW_SYN_RECV", "BOUND_INACTIVE",
 )  # fmt: skip
 _ALL_BUT_LISTEN = (1 << len(_STATES)) - 2 - _LISTEN
-#: The family, state, ports, addresses and inode of an inet_diag_msg, far quicker than by ctypes.
-_BRIEF = struct.Struct("!BB2xHH16s16s28x4s")
+#: The family, state, ports, addresses, receive queue and inode of an inet_diag_msg.
+_BRIEF = struct.Struct("!BB2xHH16s16s16x4s8x4s")
 
 # fmt: off
 _SocketId = c_struct(
@@ -63,6 +63,7 @@ class Socket(NamedTuple):
     rport: int
     #: 0 if no process has it: it is closed, or not accepted yet.
     inode: int
+    unread_bytes: int = 0
 
 
 def _parse(message: bytes) -> Listening:
@@ -101,9 +102,9 @@ _TEXTS = {
 
 
 def _socket(message: bytes) -> Socket:
-    family, state, lport, rport, laddr, raddr, inode = _BRIEF.unpack_from(message)
-    texts = _TEXTS[family]
-    return Socket(_STATES[state], texts[laddr], lport, texts[raddr], rport, netlink.number(inode))
+    family, state, lport, rport, laddr, raddr, unread, inode = _BRIEF.unpack_from(message)
+    ends = _TEXTS[family][laddr], lport, _TEXTS[family][raddr], rport
+    return Socket(_STATES[state], *ends, netlink.number(inode), netlink.number(unread))
 
 
 def _filter(lports: range | None, raddr: str | None, rport: int | None) -> bytes:

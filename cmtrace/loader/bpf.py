@@ -5,6 +5,7 @@ libbpf wraps these too, but the BCC engine must work without it.
 
 import ctypes
 import os
+import struct
 import time
 from contextlib import suppress
 from ctypes import c_char, create_string_buffer
@@ -33,6 +34,7 @@ class Bpf(IntEnum):
     RAW_TRACEPOINT_OPEN = 17
     MAP_FREEZE = 22
     MAP_LOOKUP_BATCH = 24
+    MAP_UPDATE_BATCH = 26
     MAP_DELETE_BATCH = 27
     ENABLE_STATS = 32
 
@@ -100,8 +102,10 @@ def verifier_log(program_type: int, instructions: bytes) -> str:
 
 def run_program(program: int, *arguments: int) -> None:
     """Runs a raw tracepoint's program once, in the calling thread."""
-    context = bytes((U64 * len(arguments))(*arguments))
-    bpf(Bpf.PROG_TEST_RUN, _TestRun(prog_fd=program, ctx_in=context, ctx_size_in=len(context)))
+    context = struct.pack(f"{len(arguments)}Q", *arguments) or None
+    bpf(
+        Bpf.PROG_TEST_RUN, _TestRun(prog_fd=program, ctx_in=context, ctx_size_in=8 * len(arguments))
+    )
 
 
 def program_info(program: int) -> Any:

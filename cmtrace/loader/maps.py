@@ -16,6 +16,7 @@ HASH, ARRAY, LRU_HASH, LPM_TRIE = 1, 2, 9, 11
 NO_PREALLOC, READ_ONLY_FOR_PROGRAMS, MMAPABLE = 1, 1 << 7, 1 << 10
 _NOEXIST = 1
 _BATCH = 512
+_NO_ROOM = (errno.E2BIG, errno.ENOSPC, errno.ENOMEM)
 
 
 def _size(ctype: CType) -> int:
@@ -66,10 +67,22 @@ class Map:
         try:
             bpf(Bpf.MAP_UPDATE_ELEM, request)
         except OSError as error:
-            if error.errno not in (errno.EEXIST, errno.E2BIG, errno.ENOSPC, errno.ENOMEM):
+            if error.errno not in (errno.EEXIST, *_NO_ROOM):
                 raise
             return error.errno == errno.EEXIST
         return True
+
+    def store_all(self, keys: bytes, values: bytes) -> int:
+        """Both are packed one after another. Gives how many the map had no room for."""
+        count = len(keys) // _size(self.key)
+        buffers = {"keys": create_string_buffer(keys), "values": create_string_buffer(values)}
+        request = MapBatch(map_fd=self.fd, count=count, **buffers)
+        try:
+            bpf(Bpf.MAP_UPDATE_BATCH, request)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+        return count - int(request.count)
 
     def delete(self, key: Any) -> None:
         with suppress(FileNotFoundError):
@@ -120,7 +133,7 @@ class Map:
 
     def shared_value(self) -> tuple[Any, mmap.mmap]:
         """The first value of an MMAPABLE array, in place, and the mapping that holds it."""
-        memory = mmap.mmap(self.fd, mmap.PAGESIZE)
+        memory = mmap.mmap(self.fd, _size(self.value))
         return self.value.from_buffer(memory), memory
 
     def close(self) -> None:

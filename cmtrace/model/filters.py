@@ -194,6 +194,8 @@ FILTERS = [
            stored_as="until_ns"),
 ]
 # fmt: on
+#: The filters that mean nothing for a list of sockets.
+FOR_EVENTS_ONLY = ("events", "slow")
 
 
 def parse_filters(options: FilterOptions, default_kinds: Iterable[str] = DEFAULT_KINDS) -> Filters:

@@ -5,6 +5,7 @@ import mmap
 import msgspec
 
 from cmtrace.errors import BadValue
+from cmtrace.events import NS_PER_S
 from cmtrace.model import values
 
 ENGINES = ("auto", "libbpf", "bcc")
@@ -14,8 +15,10 @@ COUNTABLE = frozenset(
     {"event", "proto", "host", "role", "port", "netns", "laddr", "lport", "raddr", "rport"}
     | {"pid", "comm", "uid", "cgroup", "container", "pod_uid"}
     | {"ok", "errno", "cause", "closed_by", "old_state", "new_state", "message", "direction"}
+    | {"state"}
 )
 _LARGEST_RING = 1 << 30
+_SHORTEST_STALL_NS, _LONGEST_STALL_NS = NS_PER_S // 10, 86_400 * NS_PER_S
 
 
 def ring_size(text: str) -> int:
@@ -24,6 +27,14 @@ def ring_size(text: str) -> int:
     if not mmap.PAGESIZE <= size <= _LARGEST_RING:
         raise BadValue(f"{text!r} is out of range: give {mmap.PAGESIZE >> 10}K to 1G")
     return 1 << (size - 1).bit_length()
+
+
+def stall_time(text: str) -> int:
+    """Below the least, a delayed ACK or one retransmission would be a stall."""
+    ns = values.duration_ns(text)
+    if not _SHORTEST_STALL_NS <= ns <= _LONGEST_STALL_NS:
+        raise BadValue(f"{text!r} is out of range: give 100ms to 24h")
+    return ns
 
 
 class Counting(msgspec.Struct, frozen=True):
@@ -52,6 +63,11 @@ class Options(msgspec.Struct, frozen=True):
     ancestors: bool = False
     paused: bool = False
     counting: Counting | None = None
+    #: How long a connection must make no progress, to be stalled.
+    stall_ns: int = 3 * NS_PER_S
+    #: Whether the trace can be asked for the open sockets; and the fields to count them by.
+    lists_sockets: bool = False
+    counts_sockets: tuple[str, ...] | None = None
 
     def but(self, **changes: object) -> "Options":
         return msgspec.structs.replace(self, **changes)

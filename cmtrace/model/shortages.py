@@ -30,6 +30,7 @@ _MEANINGS = {
         "the ancestors of processes",
         "--pid may miss some descendants when this is read: select them by --cgroup",
     ),
+    "open_counts": ("over 32,768 groups of open sockets", "some are not counted: filter more"),
     "cgroups": ("over 16,384 cgroups", "the events of the rest are missing: name fewer"),
     "namespaces": (
         "over 65,536 numbers of namespaces",

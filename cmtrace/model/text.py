@@ -45,6 +45,17 @@ def duration(ns: int) -> str:
     return f"{ns / 3600e9:.1f} h"
 
 
+def amount(size: int) -> str:
+    if size < 1000:
+        return str(size)
+    value = float(size)
+    for unit in "KMGTPE":  # noqa: B007
+        value /= 1024
+        if value < 999.5:
+            break
+    return f"{value:.1f}{unit}" if value < 9.95 else f"{value:.0f}{unit}"
+
+
 def plural(count: int, noun: str) -> str:
     if count == 1:
         return f"1 {noun}"

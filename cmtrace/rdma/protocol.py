@@ -8,9 +8,12 @@ from cmtrace.session.tracer import Tracer
 
 
 def _start(session: Session) -> list[Tracer]:
+    from cmtrace.rdma.inventory import IdLister
     from cmtrace.rdma.tracer import RdmaTracer
 
-    return [RdmaTracer(session)]
+    tracers: list[Tracer] = [RdmaTracer(session)] if session.filters.events else []
+    lists = session.options.lists_sockets or session.options.counts_sockets is not None
+    return [*tracers, IdLister(session)] if lists and _present(session) else tracers
 
 
 def _plan(session: Session, choice: str) -> Plan:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from cmtrace.events import Event
+from cmtrace.events import Event, Socket
 from cmtrace.model import matching
 from cmtrace.model.filters import Filters
 from cmtrace.model.text import plural
@@ -20,13 +20,15 @@ _FOLDABLE = {
 
 class RecordedFilters:
     def __init__(self, filters: Filters) -> None:
-        self._tests = filters.tests()
+        self._tests, self._wants_sockets = filters.tests(), Socket.event in filters.events
         in_use = [name for name in _FOLDABLE if getattr(filters, name)]
         self._fields = {field for name in in_use for field in _FOLDABLE[name]}
         self._other_tests = filters.but(**dict.fromkeys(in_use, ())).tests()
         self._unjudged = 0
 
     def select(self, events: list[Event]) -> list[Event]:
+        if not self._wants_sockets and Socket in map(type, events):
+            events = [event for event in events if type(event) is not Socket]
         selected = matching.select(events, self._tests)
         if self._fields and (folded := [event for event in events if event.count > 1]):
             self._count_unjudged(folded, selected)

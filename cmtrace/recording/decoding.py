@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from cmtrace.events import TYPES, AnyEvent, Event, format_time, parse_second
+from cmtrace.events import TYPES, AnyEvent, Event, Socket, format_time, parse_second
 from cmtrace.model.values import instant_ns
 from cmtrace.recording.header import FORMAT_VERSION, Header
 
@@ -81,7 +81,7 @@ def unknown_kind_in(line: bytes) -> str | None:
         kind = msgspec.json.decode(line, type=_NewerEvent, strict=False).event
     except DAMAGE:
         return None
-    return None if kind in TYPES else kind
+    return None if kind in (*TYPES, Socket.event) else kind
 
 
 def is_unfinished(line: bytes) -> bool:

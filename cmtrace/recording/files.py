@@ -142,7 +142,7 @@ class Files:
         tell: Callable[[str], None] = lambda _: None,
     ) -> None:
         self._first, self._header, self._tell = path, header, tell
-        self._max_size, self._max_files = max_size, max_files
+        self.max_size, self._max_files = max_size, max_files
         self._numbers = itertools.count(1)
         try:
             self._file = File(path, header, stream=not max_size and is_stream(path))
@@ -159,10 +159,15 @@ class Files:
         self._earlier: deque[File] = deque()
         self._removed_files = self._removed_events = 0
 
+    @property
+    def path(self) -> Path:
+        """Of the one that is being written."""
+        return self._file.path
+
     def write(self, lines: bytes) -> None:
         at = 0
         while at < len(lines):
-            room = self._max_size - self._file.size if self._max_size else _PIECE
+            room = self.max_size - self._file.size if self.max_size else _PIECE
             end = lines.rfind(b"\n", at, at + max(min(room, _PIECE), 0)) + 1
             if not end and self._file.lines and room < _PIECE:
                 self._rotate()

@@ -2,13 +2,14 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing, suppress
 
 from cmtrace.errors import CmtraceError
-from cmtrace.events import NS_PER_S, Event, Lost, format_time, make
+from cmtrace.events import NS_PER_S, Event, Lost, Socket, format_time, make
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import recorded_lines
+from cmtrace.model.states import NOT_BY_DEFAULT
 from cmtrace.recording.files import Files
 
 ANY_FAILURE = "failed"
@@ -19,16 +20,41 @@ _OVERHEAD_BYTES = 190
 #: A trigger can arrive after events that are this much newer, and its window must still be there.
 _LATENESS_NS = 2 * NS_PER_S
 _MOST_SLICES = 10_000
+#: Lists of what is open may take this share of a CPU, and one part in so many of a later file.
+_LISTING_SHARE, _FILE_TO_LIST = 0.01, 4
+_ROWS_AT_ONCE = 1024
 
 
 class Recorder(View):
-    def __init__(self, files: Files) -> None:
-        self._files = files
+    def __init__(self, files: Files, sockets: Callable[[], Sequence[Socket]] = tuple) -> None:
+        """`sockets` gives those that are open."""
+        self._files, self._sockets = files, sockets
         self._unwritten = bytearray()
-        self._flush_at = 0.0
+        self._flush_at = self._may_list_at = 0.0
+        #: The file that was being written when they were last listed, and the list's size.
+        self._listed_in, self._list_bytes = files.path, 0
 
     def add(self, batch: Batch) -> None:
         self.write(recorded_lines(batch.events))
+        # The earlier files may be removed, or read apart.
+        has_room = self._list_bytes * _FILE_TO_LIST < (self._files.max_size or 0)
+        if self._files.path != self._listed_in and has_room:
+            self.list_sockets()
+
+    def list_sockets(self, when: str | None = None) -> None:
+        """Writes what is open, unless that has lately taken its share of the time."""
+        if time.monotonic() < self._may_list_at:
+            return
+        working = time.thread_time()
+        rows = [row for row in self._sockets() if row.state not in NOT_BY_DEFAULT]
+        for row in rows if when else ():
+            row.time = when or row.time
+        self._list_bytes = 0
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            self.write(lines := recorded_lines(rows[start : start + _ROWS_AT_ONCE]))
+            self._list_bytes += len(lines)
+        self._listed_in = self._files.path
+        self._may_list_at = time.monotonic() + (time.thread_time() - working) / _LISTING_SHARE
 
     def write(self, lines: bytes) -> None:
         self._unwritten += lines
@@ -56,7 +82,8 @@ def _slice_width(span_ns: int) -> int:
 
 
 class FlightRecorder(View):
-    """Keeps the last `before_ns` in memory. A trigger writes that, and the next `after_ns`.
+    """Keeps the last `before_ns` in memory. A trigger writes that, what is open, and the next
+    `after_ns`.
 
     What memory cannot hold is counted by slices of time. An incident starts where a slice does,
     so each of its events is either written or counted.
@@ -79,7 +106,7 @@ class FlightRecorder(View):
         self._evicted: Counter[str] = Counter()
         self._slice_width = _slice_width(before_ns)
         self._writing_until = ""
-        self._in_incident = False
+        self._in_incident = self._list_is_due = False
 
     def add(self, batch: Batch) -> None:
         lines = recorded_lines(batch.events).splitlines(keepends=True)
@@ -97,10 +124,12 @@ class FlightRecorder(View):
                 self._kept_bytes += len(line) + _OVERHEAD_BYTES
         if batch.events:
             self._forget(batch.events[-1].time_ns - _LATENESS_NS)
+        self._list_if_due()
         self._recorder.write(b"")
 
     def dump(self) -> None:
         self._open_incident(time.time_ns(), "dump")
+        self._list_if_due()
         self._recorder.dump()
 
     def finish(self) -> None:
@@ -108,6 +137,11 @@ class FlightRecorder(View):
 
     def abandon(self) -> None:
         self._recorder.abandon()
+
+    def _list_if_due(self) -> None:
+        if self._list_is_due:
+            self._list_is_due = False
+            self._recorder.list_sockets()
 
     def _is_trigger(self, event: Event) -> bool:
         if event.cause in self._triggers:
@@ -117,6 +151,7 @@ class FlightRecorder(View):
     def _open_incident(self, time_ns: int, reason: str) -> None:
         if format_time(time_ns) > self._writing_until:
             self._tell(f"{reason} at {format_time(time_ns)[:19]}Z: writing the incident")
+            self._list_is_due = True
         start = self._forget(time_ns)
         evicted = sum(count for when, count in self._evicted.items() if when >= start)
         self._evicted.clear()

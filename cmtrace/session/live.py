@@ -10,11 +10,12 @@ from itertools import repeat, takewhile
 from operator import attrgetter
 
 from cmtrace.errors import Unavailable
-from cmtrace.events import NS_PER_S, Lost, make
+from cmtrace.events import NS_PER_S, Event, Lost, Socket, make
 from cmtrace.host import modules
 from cmtrace.host.blind_spots import of_capabilities, of_cgroups
 from cmtrace.host.clock import kernel_ns
 from cmtrace.loader.bpf import wait_for_running_programs
+from cmtrace.model import matching, shortages
 from cmtrace.model.batch import Backlog, Batch, Health
 from cmtrace.model.filters import Filters
 from cmtrace.model.options import Options
@@ -153,6 +154,25 @@ class Live:
 
     def backlogs(self) -> list[Backlog]:
         return [backlog for tracer in self.tracers for backlog in tracer.backlogs()]
+
+    def sockets(self) -> list[Socket]:
+        """Those that are open now, with one time. It needs the option `lists_sockets`."""
+        now = self.session.clock.now()
+        rows = [row for tracer in self.tracers for row in tracer.sockets()]
+        tests = self.session.filters.but(slow_ns=None).tests("outcome", "decoded")
+        rows = matching.select(rows, tests)
+        for row in rows:
+            row.time = now
+        self._name_containers(rows)
+        return [row for row in rows if isinstance(row, Socket)]
+
+    def open_counts(self) -> list[Event]:
+        """Counted sockets, as last seen. It needs the option `counts_sockets`."""
+        counts = [each for tracer in self.tracers for each in tracer.open_counts()]
+        return matching.select(counts, self._last_tests)
+
+    def shortages(self) -> list[str]:
+        return [shortages.warning(*each) for each in self.session.refusals().items()]
 
     def health(self) -> Health:
         session, state = self.session, self.session.state
@@ -294,6 +314,9 @@ class Live:
 
     def _finish(self, batch: Batch) -> Batch:
         batch.events.sort(key=attrgetter("time"))
-        if self.session.options.ancestors and self.probing:
-            self.session.netns_lives.name_containers(batch.events)
+        self._name_containers(batch.events)
         return batch.select(self._last_tests)
+
+    def _name_containers(self, events: list[Event]) -> None:
+        if self.session.options.ancestors and self.probing:
+            self.session.netns_lives.name_containers(events)

@@ -52,6 +52,8 @@ class Plan(NamedTuple):
     sizes: Mapping[str, int]
     #: The protocol's own member of struct settings, if it has one.
     settings: Mapping[str, Any]
+    #: The arrays that it maps into its memory.
+    mapped: tuple[str, ...] = ()
 
 
 def _possible_cpus() -> int:
@@ -233,7 +235,10 @@ class Session:
 
     def _owner_hooks(self) -> list[Hook]:
         filters, recording = self.filters, self.options.ancestors
-        return owner_hooks(bool(filters.pid or recording), bool(filters.netns or filters.container))
+        hooks = owner_hooks(
+            bool(filters.pid or recording), bool(filters.netns or filters.container)
+        )
+        return [hook for hook in hooks if filters.events or hook.kind == "request"]
 
     def _require(self, engine: Engine, choice: str) -> None:
         if choice in self._refused:
@@ -249,7 +254,9 @@ class Session:
         source, sizes = plan.source, self._shared_sizes() | dict(plan.sizes)
         used = {
             name: self._make_map(
-                name, definition._replace(entries=sizes.get(name, definition.entries))
+                name,
+                definition._replace(entries=sizes.get(name, definition.entries)),
+                name in ("session", *plan.mapped),
             )
             for name, definition in source.types.maps().items()
         }
@@ -285,10 +292,10 @@ class Session:
         }
         return {name: 1 for name, need in needed.items() if not need}
 
-    def _make_map(self, name: str, definition: MapDefinition) -> Map:
+    def _make_map(self, name: str, definition: MapDefinition, mapped: bool) -> Map:
         if name in self.maps:
             return self.maps[name]
-        flags = maps.MMAPABLE if name == "session" else 0
+        flags = maps.MMAPABLE if mapped else 0
         if definition.map_type == maps.LPM_TRIE or (
             definition.map_type == maps.HASH and self._allocates_on_demand
         ):

@@ -1,5 +1,6 @@
 """One source of a live trace's events."""
 
+from cmtrace.events import Event
 from cmtrace.host.blind_spots import BlindSpot
 from cmtrace.loader.probes import Probes
 from cmtrace.loader.ring import Ring
@@ -21,6 +22,14 @@ class Tracer:
         """The trace is about to pause, resume or end: whatever waits for a later hook is due."""
 
     def backlogs(self) -> list[Backlog]:
+        return []
+
+    def sockets(self) -> list[Event]:
+        """Those that are open, as far as the filters on owners and addresses want them."""
+        return []
+
+    def open_counts(self) -> list[Event]:
+        """The open connections, each row with a `count`."""
         return []
 
     def close(self) -> None:

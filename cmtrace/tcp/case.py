@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from signal import Signals
 from typing import Any, NamedTuple
 
 from cmtrace.events import NS_PER_S, Event
@@ -47,6 +48,8 @@ class Peer(NamedTuple):
     unread_bytes: int = 0
     #: Whether it was found to be open still, after this end had failed.
     is_open: bool = False
+    #: How its process was killed, if it was: see killing().
+    death: str = ""
 
 
 @dataclass(slots=True)
@@ -81,6 +84,11 @@ class Case:
         return (event.laddr or "", event.lport or 0), (event.raddr or "", event.rport or 0)
 
     @property
+    def is_of_connection(self) -> bool:
+        """Whether it is about a connection that opened, and not about a handshake or a call."""
+        return self.outcome.kind in ("close", "stall", "socket")
+
+    @property
     def call(self) -> str:
         return "bind" if self.outcome.has("in_bind") else self.event.event
 
@@ -104,7 +112,7 @@ class Case:
 
     @property
     def packet(self) -> str:
-        if self.event.event == "close":
+        if self.is_of_connection:
             return "its packets"
         if self.outcome.has("drop_of_reply"):
             return f"the SYN-ACK from {self.target}"
@@ -160,3 +168,14 @@ class Case:
 
 def who(owner: Owner) -> str:
     return f" ({process(owner.comm, owner.pid)})" if owner.comm else ""
+
+
+def killing(outcome: Outcome, signal: int) -> str:
+    if outcome.has("oom_killed"):
+        return "was killed by the OOM killer (SIGKILL)"
+    names = {each.value: each.name for each in Signals}
+    return (
+        f"was killed by {names[signal]} (signal {signal})"
+        if signal in names
+        else f"was killed by signal {signal}"
+    )

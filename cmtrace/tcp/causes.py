@@ -14,7 +14,7 @@ from cmtrace.loader.hooks import Hook
 from cmtrace.model.text import duration, plural
 from cmtrace.tcp.case import Case
 from cmtrace.tcp.outcome import Outcome
-from cmtrace.tcp.sentences import drops, holders, peers
+from cmtrace.tcp.sentences import drops, endings, holders, peers, stalls
 
 _ICMP_ERRORS = {"EHOSTUNREACH", "ENETUNREACH", "ECONNREFUSED", "EACCES", "EHOSTDOWN", "ENONET"}
 _ICMP_ERRORS |= {"ENOPROTOOPT", "EPROTO"}
@@ -208,6 +208,25 @@ _OF_FAILED_CONNECTS = [
 ]
 
 
+# An open connection is held up. A drop that was seen gives its own cause, between these two.
+
+_OF_STALLS = [
+    Rule("close_wait", _has("half_closed"), stalls.close_wait),
+    Rule("zero_window", _has("zero_window"), stalls.zero_window),
+    Rule("not_reading", _has("not_reading"), stalls.not_reading),
+    Rule(
+        "mtu_black_hole",
+        lambda o: o.has("short_tail") or o.drop == "PKT_TOO_BIG",
+        stalls.black_hole,
+    ),
+]
+_OF_SILENCES = [
+    Rule("packet_loss", _has("hole"), stalls.hole),
+    Rule("no_ack", _has("no_ack"), stalls.no_ack),
+]
+_LOSSY = Rule("packet_loss", _has("lossy"), endings.packet_loss)
+
+
 # An open connection ends badly.
 
 
@@ -228,7 +247,20 @@ def _unacknowledged(c: Case) -> str:
     return f"{what} went unacknowledged after {tries}{peers.forgotten(c)}{drops.of_its_packets(c)}"
 
 
+def _sent_too_late(o: Outcome) -> bool:
+    return _was_reset(o) and o.old_state in ("CLOSE_WAIT", "LAST_ACK") and o.has("unacked")
+
+
+# A leak is older than the death that ends it.
+_DIED = Rule("process_died", lambda o: o.has("died") and not o.has("half_closed"), endings.died)
 _OF_ENDINGS = [
+    Rule("unanswered", _has("unanswered"), endings.unanswered),
+    Rule("process_died", _has("peer_died"), endings.peer_died),
+    Rule(
+        "packet_loss",
+        lambda o: o.has("lossy") and (o.has("late_data") or _sent_too_late(o)),
+        endings.packet_loss,
+    ),
     Rule(
         "data_after_close",
         _has("late_data"),
@@ -236,7 +268,7 @@ _OF_ENDINGS = [
     ),
     Rule(
         "data_after_close",
-        lambda o: _was_reset(o) and o.old_state in ("CLOSE_WAIT", "LAST_ACK") and o.has("unacked"),
+        _sent_too_late,
         lambda c: f"sent {c.amount('unacked_bytes')} after the peer had closed, and was reset",
     ),
     Rule("peer_reset", _was_reset, peers.reset),
@@ -264,14 +296,19 @@ _OF_ENDINGS = [
     Rule("local_abort", lambda o: True),
 ]
 
-RULES = [*_OF_CALLS, *_OF_DROPS, *_OF_FAILED_CONNECTS, *_OF_ENDINGS]
+RULES = [*_OF_CALLS, *_OF_DROPS, *_OF_FAILED_CONNECTS, *_OF_STALLS, *_OF_SILENCES]
+RULES += [_LOSSY, _DIED, *_OF_ENDINGS]
 
 
 def rule_for(outcome: Outcome) -> Rule | None:
     if outcome.has("at_once"):
         rules = _OF_CALLS
+    elif outcome.kind in ("close", "stall", "socket") and not outcome.has("failed"):
+        rules = [_LOSSY]
+    elif outcome.kind in ("stall", "socket") or outcome.has("gave_up"):
+        rules = [_DIED, *_OF_STALLS, *_OF_DROPS, *_OF_SILENCES]
     elif outcome.kind == "close":
-        rules = _OF_ENDINGS if outcome.has("failed") else []
+        rules = [_DIED, *_OF_ENDINGS]
     elif outcome.kind == "connect" and outcome.has("failed"):
         rules = _OF_DROPS + _OF_FAILED_CONNECTS
     else:
@@ -281,6 +318,8 @@ def rule_for(outcome: Outcome) -> Rule | None:
 
 def _sentence(rule: Rule, case: Case) -> str:
     with suppress(KeyError):  # its section was torn: see Sections.well_formed
+        if rule.sentence and case.is_of_connection and rule in _OF_DROPS:
+            return f"{stalls.symptom(case)}: {rule.sentence(case)}"
         if rule.sentence:
             return rule.sentence(case)
     return CAUSES[rule.cause or ""].meaning
@@ -291,7 +330,9 @@ def detail(rule: Rule | None, case: Case) -> str | None:
     sentence = _sentence(rule, case) if rule else None
     if outcome.has("at_once"):
         return sentence
-    if not outcome.has("failed"):
+    if outcome.has("gave_up") and rule and rule.cause not in ("close_wait", "process_died"):
+        sentence = f"{sentence}; the {'kernel' if outcome.error else 'application'} gave up"
+    elif not (outcome.has("failed") or case.is_of_connection):
         retries = f"connected after {plural(case.retries, 'retry')}"
         if outcome.kind == "accept":
             retries += " of the SYN-ACK"

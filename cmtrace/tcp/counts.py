@@ -8,7 +8,6 @@ from cmtrace.events import Event
 from cmtrace.host.clock import kernel_ns
 from cmtrace.loader.btf import Btf, locate, unpacker
 from cmtrace.model.batch import Batch, Timing
-from cmtrace.model.options import Counting
 from cmtrace.session.session import Session
 from cmtrace.tcp.decode import TcpDecoder
 
@@ -26,7 +25,7 @@ _TALLIES = ("tallies", "failure_tallies", "other_tallies")
 
 class Counts:
     def __init__(self, session: Session, types: Btf, decoder: TcpDecoder) -> None:
-        self._session, self._decoder = session, decoder
+        self._session, self._types, self._decoder = session, types, decoder
         self._phases = {n: name.lower() for n, name in types.names("phase").items()}
         self._counting = session.options.counting
         self._maps = [session.maps[name] for name in (_TALLIES if self._counting else ["folds"])]
@@ -36,7 +35,7 @@ class Counts:
         self._read_tally = unpacker(tally, "count", "sum_ns", "max_ns").unpack
         self._record = types.struct("record")
         if self._counting:
-            session.maps["tally_mask"].store(0, _mask(types.struct("identity"), self._counting))
+            session.maps["tally_mask"].store(0, mask(types, self._counting.fields))
 
     def sweep(self, batch: Batch) -> None:
         if all(table.is_empty() for table in self._maps):
@@ -64,14 +63,7 @@ class Counts:
         """`kept` has the fields that they were counted by, or is None for the table of others."""
         rows = [(*self._read_key(key), *self._read_tally(value)) for key, value in tallies.items()]
         identities = list(dict.fromkeys(row[0] for row in rows))
-        head = bytes(self._record(kernel_ns()))[: self._record.id.offset]
-        events = self._decoder.decode([head + each for each in identities], explain=False)
-        other, unknown = kept is None, _MEMBERS.keys() - set(kept or ())
-        for event in events:
-            event.count = 0
-            for field in unknown:
-                setattr(event, field, None)
-
+        events, other = events_of(self._types, self._decoder, identities, kept or ()), kept is None
         event_of = dict(zip(identities, events, strict=True))
         for identity, bucket_ns, number, count, sum_ns, max_ns in rows:
             event, phase = event_of[identity], self._phases[number]
@@ -97,16 +89,33 @@ class Counts:
         return [event] if self._decoder.explain(event, record) else []
 
 
-def _mask(identity: Any, counting: Counting) -> bytes:
-    mask = bytearray(ctypes.sizeof(identity))
+def events_of(
+    types: Btf, decoder: TcpDecoder, identities: list[bytes], fields: Collection[str]
+) -> list[Event]:
+    """One for each struct identity that was counted by these fields, with a `count` of 0."""
+    record = types.struct("record")
+    head = bytes(record(kernel_ns()))[: record.id.offset]
+    events = decoder.decode([head + each for each in identities], explain=False)
+    unknown = _MEMBERS.keys() - set(fields)
+    for event in events:
+        event.count = 0
+        for field in unknown:
+            setattr(event, field, None)
+    return events
+
+
+def mask(types: Btf, fields: Collection[str]) -> bytes:
+    """A struct identity with ones in the members that these fields need."""
+    identity = types.struct("identity")
+    ones = bytearray(ctypes.sizeof(identity))
 
     def cover(member: str, byte: bytes) -> None:
         offset, ctype = locate(identity, member)
-        mask[offset : offset + ctypes.sizeof(ctype)] = byte * ctypes.sizeof(ctype)
+        ones[offset : offset + ctypes.sizeof(ctype)] = byte * ctypes.sizeof(ctype)
 
     cover("outcome", b"\xff")
     cover("outcome.port", b"\0")
-    for field in counting.fields:
+    for field in fields:
         for member in _MEMBERS.get(field, ()):
             cover(member, b"\xff")
-    return bytes(mask)
+    return bytes(ones)

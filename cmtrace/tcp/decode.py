@@ -5,14 +5,14 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from cmtrace.events import TYPES, Event, format_time, make
+from cmtrace.events import TYPES, Event, Socket, format_time, make
 from cmtrace.loader.btf import Btf, unpacker
 from cmtrace.model.addresses import address_text
 from cmtrace.model.memo import Memo
 from cmtrace.session.clock import Clock
 from cmtrace.session.owners import Owners
 from cmtrace.tcp import causes
-from cmtrace.tcp.case import Case
+from cmtrace.tcp.case import Case, Peer
 from cmtrace.tcp.inquiry import Inquiry
 from cmtrace.tcp.outcome import Outcome, OutcomeNames
 from cmtrace.tcp.sections import Sections
@@ -23,6 +23,7 @@ _ELAPSED = {
     "accept": "queue_ns",
     "close": "duration_ns",
     "state": "elapsed_ns",
+    "stall": "stalled_ns",
 }
 _HEAD = ["time_ns", "conn", "flow", "elapsed_ns", "id.owner:id.outcome.new_state"]
 _HEAD += ["id.outcome.port", "id.tuple.laddr:id.tuple.netns", "id.tuple.lport", "id.tuple.rport"]
@@ -86,9 +87,9 @@ class TcpDecoder:
         """A struct record from a map, as the ring would have it."""
         return bytes(record)[: self.head_bytes + record.length]
 
-    def explain(self, event: Event, record: bytes) -> bool:
+    def explain(self, event: Event, record: bytes, peer: Peer | None = None) -> bool:
         """Gives the event its sentence, which is about the addresses that it has now. Gives False
-        if that must wait, and the inquiry has kept the event."""
+        if that must wait, and the inquiry has kept the event. A socket's never waits."""
         time_ns, _, _, _, pattern, *_ = self._read_head(record)
         *_, outcome, rule = self._patterns[pattern]
         if not outcome:
@@ -96,14 +97,14 @@ class TcpDecoder:
         sections = self._sections.read(record)
         if earlier := sections.get("earlier_drops"):
             earlier.reason = self._outcomes.drop_reason(earlier.reason)
-        case = Case(event, outcome, sections, time_ns, self._inquiry.lookups)
+        case = Case(event, outcome, sections, time_ns, self._inquiry.lookups, peer)
         return self._inquiry.explain(case, rule)
 
     def _pattern(self, raw: bytes) -> _Pattern:
         owner, outcome = raw[: self._owner_bytes], self._outcomes.read(raw[self._owner_bytes :])
         rule = causes.rule_for(outcome)
         event = make(
-            TYPES[outcome.kind],
+            TYPES.get(outcome.kind, Socket),
             proto="tcp",
             **self._owners.fields(owner),
             role=outcome.role,
@@ -114,6 +115,7 @@ class TcpDecoder:
             **_own_fields(outcome),
         )
         troubled = outcome.has("failed") or (outcome.kind != "message" and outcome.has("retried"))
+        troubled |= outcome.has("lossy") or outcome.kind == "stall"
         copy = event.__copy__  # type: ignore[attr-defined]
         elapsed_field, fill = _ELAPSED.get(outcome.kind, ""), self._sections.filler(type(event))
         return _Pattern(copy, elapsed_field, fill, outcome if troubled else None, rule)
@@ -128,6 +130,8 @@ def _own_fields(outcome: Outcome) -> dict[str, object]:
             return {"closed_by": "local" if outcome.has("closed_locally") else "remote"}
         case "state":
             return {"old_state": outcome.old_state, "new_state": outcome.new_state}
+        case "stall" | "socket":
+            return {"state": outcome.old_state}
         case "message":
             direction = "sent" if outcome.has("sent") else "received"
             return {"message": outcome.segment, "direction": direction, "retries": 0}

@@ -4,9 +4,11 @@ from collections.abc import Collection
 from functools import partial
 
 from cmtrace.loader.hooks import CALL_KINDS, Hook, with_stand_in
+from cmtrace.model.options import Options
 from cmtrace.tcp.causes import RULES
 
 RELEASE = Hook("request", "release")
+WALK, WATCH, LIST, COUNT = (Hook("request", name) for name in ("walk", "watch", "list", "count"))
 FUNCTION_HOOKS = ("fentry", "kprobe")
 _OF_RULES = [hook for rule in RULES for hook in rule.hooks]
 _NAT = Hook(
@@ -51,15 +53,23 @@ def _optional(choice: str, wanted: Collection[Hook]) -> list[Hook]:
     return fentries + [hook._replace(spare_for=hook.target) for hook in kprobes] + tracepoints
 
 
+def of_polling(kinds: Collection[str], options: Options) -> list[Hook]:
+    """A close may have a stall for its cause."""
+    takers = [LIST] * options.lists_sockets + [COUNT] * (options.counts_sockets is not None)
+    return [WALK, WATCH, *takers] if takers or {"stall", "close"} & set(kinds) else []
+
+
 def choose(choice: str, kinds: Collection[str], phases: bool) -> list[Hook]:
     """In the order of attaching: what frees an entry comes before what makes one."""
+    if not kinds:
+        return []
     hooks = [RELEASE, Hook("tracepoint", "tcp_destroy_sock")]
     if choice in CALL_KINDS:
         hooks += _call_hooks(choice, phases)
     hooks += [Hook("tracepoint", "tcp_receive_reset"), Hook("tracepoint", "tcp_retransmit_skb")]
     if "message" in kinds:
         hooks += [Hook("tracepoint", "tcp_send_reset"), Hook("tracepoint", "tcp_retransmit_synack")]
-    if set(kinds) & {"connect", "reject", "close", "message"}:
+    if set(kinds) & {"connect", "reject", "close", "message", "stall"}:
         without = "rejects, and every cause that a dropped packet shows"
         hooks += [Hook("tracepoint", "kfree_skb", without), *_optional(choice, _OF_RULES)]
     hooks += _optional(choice, [_NAT])

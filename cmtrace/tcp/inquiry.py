@@ -88,7 +88,7 @@ class Inquiry:
     def _ask_for_rule(self, case: Case) -> _Waiting | None:
         if not {"filtered_packet", "drop_site"} <= case.sections.keys():
             return None
-        if case.outcome.has("conntrack_full"):
+        if case.outcome.has("conntrack_full") or case.outcome.kind == "socket":
             return None
         packet = firewall.dropped_packet(case)
         if path := self.lookups.path_of(packet.netns, case.event.pid):

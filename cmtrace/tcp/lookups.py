@@ -32,6 +32,7 @@ class Holder(NamedTuple):
 
     state: str
     owner: Owner = Owner()
+    unread_bytes: int = 0
 
 
 class Testimony(NamedTuple):
@@ -44,6 +45,7 @@ class Testimony(NamedTuple):
     remote: Endpoint
     time_ns: int
     unread_bytes: int
+    signal: int = 0
 
 
 class Queue(NamedTuple):
@@ -85,6 +87,9 @@ class Lookups:
     def can_enter(self, netns: int) -> bool:
         return bool(self._ask(self._namespaces.inside, netns, time.monotonic))
 
+    def is_traced(self, netns: int) -> bool:
+        return self._session.selection.wants_netns(netns)
+
     def function(self, address: int) -> str | None:
         return self._ask(symbols.function_at, address)
 
@@ -102,7 +107,8 @@ class Lookups:
         local = address_text(bytes(ends.laddr)) or "", ends.lport
         remote = address_text(bytes(ends.raddr)) or "", ends.rport
         outcome = self._outcomes.read(bytes(left.outcome))
-        return Testimony(outcome, owner, ends.netns, local, remote, left.time_ns, left.unread_bytes)
+        figures = left.time_ns, left.unread_bytes, left.signal
+        return Testimony(outcome, owner, ends.netns, local, remote, *figures)
 
     def follow(
         self, netns: int, source: Endpoint, destination: Endpoint, arrived_by: int = 0
@@ -164,7 +170,9 @@ class Lookups:
 
     def _tuple_holder(self, netns: int, local: Endpoint, remote: Endpoint) -> Holder | None:
         found = self._namespaces.inside(netns, partial(sock_diag.lookup, local, remote))
-        return found and Holder(found.state, self._socket_owner(netns, found.inode))
+        return found and Holder(
+            found.state, self._socket_owner(netns, found.inode), found.unread_bytes
+        )
 
     def _overflowed_queue(self, netns: int, inode: int, port: int) -> Queue | None:
         def look() -> Queue | None:

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from cmtrace.host.netlink import Endpoint
 from cmtrace.host.paths import Path
-from cmtrace.tcp.case import Case, Peer
+from cmtrace.tcp.case import Case, Peer, killing
 from cmtrace.tcp.causes import rule_for
 from cmtrace.tcp.lookups import Testimony
 from cmtrace.tcp.translations import set_translation
@@ -17,7 +17,7 @@ def find(case: Case) -> None:
         return
     if known := case.sections.get("peer"):
         case.peer = Peer(known.netns, case.lookups.peer_owner(known))
-    if event.event == "close":
+    if event.event in ("close", "stall"):
         _of_connection(case)
     elif event.event == "connect" and not case.peer:
         _of_attempt(case)
@@ -89,18 +89,25 @@ def _cause_of(testimony: Testimony, case: Case) -> str | None:
     return rule.cause if rule else None
 
 
+def _take_testimony(case: Case, testimony: Testimony) -> None:
+    owner = case.peer.owner if case.peer and not testimony.owner.comm else testimony.owner
+    death = killing(testimony.outcome, testimony.signal) if testimony.signal else ""
+    cause = _cause_of(testimony, case)
+    case.peer = Peer(testimony.netns, owner, cause, testimony.unread_bytes, death=death)
+    set_translation(case.event, testimony.remote, testimony.local)
+
+
 def _of_connection(case: Case) -> None:
     event, outcome, lookups = case.event, case.outcome, case.lookups
     key = int(event.flow or "0", 16) * 2 + (event.role == "client")
     if event.flow and (testimony := lookups.testimony(key)):
-        owner = case.peer.owner if case.peer and not testimony.owner.comm else testimony.owner
-        case.peer = Peer(testimony.netns, owner, _cause_of(testimony, case), testimony.unread_bytes)
-        set_translation(event, testimony.remote, testimony.local)
+        _take_testimony(case, testimony)
         return
     if case.peer and outcome.has("accept_queue_full"):
         case.peer = case.peer._replace(cause="accept_queue_full")
         return
-    if not outcome.error:  # this end sent the reset, and a peer here has left its testimony
+    # If this end sent a reset, a peer here has left its testimony.
+    if not (outcome.error or "hindrance" in case.sections or outcome.has("unanswered")):
         return
     if not case.peer:
         case.path = _follow(case)
@@ -108,6 +115,11 @@ def _of_connection(case: Case) -> None:
             return
         case.peer = Peer(case.path.arrives)
     local, remote = _translated_ends(case)
-    if holder := lookups.tuple_holder(case.peer.netns, remote, local):
-        owner = case.peer.owner if case.peer.owner.comm else holder.owner
-        case.peer = Peer(case.peer.netns, owner, is_open=holder.state == "ESTABLISHED")
+    if not (holder := lookups.tuple_holder(case.peer.netns, remote, local)):
+        return
+    # The one that does not read is whoever has the socket now, such as a forked worker.
+    owners = (holder.owner, case.peer.owner)[:: 1 if outcome.has("zero_window") else -1]
+    owner = next((each for each in owners if each.comm), holder.owner)
+    cause = "not_reading" if outcome.has("zero_window") and holder.unread_bytes else None
+    is_open = holder.state == "ESTABLISHED"
+    case.peer = Peer(case.peer.netns, owner, cause, holder.unread_bytes, is_open)

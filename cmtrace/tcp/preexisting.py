@@ -1,5 +1,6 @@
 """Tells the programs about preexisting sockets: those that are older than the tracer."""
 
+from array import array
 from contextlib import suppress
 from typing import Any
 
@@ -28,9 +29,8 @@ def _owners_by_inode(session: Session) -> dict[int, Any]:
 
 def seed(session: Session, namespaces: Namespaces) -> None:
     maps, owners = session.maps, _owners_by_inode(session)
-    for inode, owner in owners.items():
-        if not maps["inode_owners"].store(inode, owner):
-            session.refuse("older_sockets")
+    packed = array("I", owners).tobytes(), b"".join(map(bytes, owners.values()))
+    session.refuse("older_sockets", maps["inode_owners"].store_all(*packed))
 
     for netns, path in namespaces.paths.items():
         with suppress(OSError):  # it is gone, or we may not enter it

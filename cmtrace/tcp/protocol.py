@@ -5,8 +5,11 @@ from cmtrace.session.protocols import Protocol, register
 from cmtrace.session.session import Session
 from cmtrace.session.tracer import Tracer
 from cmtrace.tcp import hooks, preexisting
+from cmtrace.tcp.inventory import Lister, OpenCounter
 from cmtrace.tcp.queues import QueuePoller
+from cmtrace.tcp.stalls import StallWatcher
 from cmtrace.tcp.tracer import TcpTracer, plan
+from cmtrace.tcp.walk import Walk
 from cmtrace.tcp.watched import Watched
 
 
@@ -15,7 +18,19 @@ def start(session: Session) -> list[Tracer]:
     tracer = TcpTracer(session, namespaces)
     preexisting.seed(session, namespaces)
     watched = Watched(session, tracer.listeners, namespaces)
-    return [tracer, QueuePoller(session, watched, tracer.hooks in hooks.FUNCTION_HOOKS)]
+    tracers = [tracer, QueuePoller(session, watched, tracer.hooks in hooks.FUNCTION_HOOKS)]
+    options = session.options
+    if not hooks.of_polling(session.filters.events, options):
+        return tracers
+    walk = Walk(session, tracer.types, tracer.probes, namespaces)
+    tracers.append(stalls := StallWatcher(session, walk))
+    if options.lists_sockets:
+        tracers.append(
+            Lister(session, tracer.types, walk, tracer.decoder, watched, stalls.look_now)
+        )
+    if options.counts_sockets is not None:
+        tracers.append(OpenCounter(session, tracer.types, walk, tracer.decoder))
+    return tracers
 
 
 register(Protocol("tcp", start, plan, modules=hooks.MODULES))

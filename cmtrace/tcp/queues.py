@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from cmtrace.events import Event
+from cmtrace.events import Event, Reject
 from cmtrace.host import sock_diag
 from cmtrace.model.batch import Backlog, Batch
 from cmtrace.session.session import Session
@@ -104,7 +104,7 @@ class QueuePoller(Tracer):
             elif depth <= limit:
                 count = 0  # the namespace is gone, and only a queue still full shows why
             if count > 0:
-                event = self._watched.reject(listener)
+                event = self._watched.event(Reject, listener, ok=False, cause="accept_queue_full")
                 event.count = count
                 event.detail = full_accept_queue(max(depth, limit + 1), limit, somaxconn)
                 yield event

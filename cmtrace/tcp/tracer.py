@@ -1,5 +1,6 @@
 """Traces TCP with probes: loads them, and gathers their events from the ring and the tables."""
 
+import mmap
 import re
 from contextlib import suppress
 
@@ -15,7 +16,7 @@ from cmtrace.model.options import Options
 from cmtrace.session.clock import jiffy_ns
 from cmtrace.session.session import Plan, Session
 from cmtrace.session.tracer import ProbeTracer
-from cmtrace.tcp import canary, hooks
+from cmtrace.tcp import canary, hooks, inventory
 from cmtrace.tcp.counts import Counts
 from cmtrace.tcp.decode import TcpDecoder
 from cmtrace.tcp.inquiry import Inquiry
@@ -79,6 +80,9 @@ def plan(session: Session, choice: str) -> Plan:
     sizes |= dict.fromkeys(("awaited", "awaited_sockets"), struggling)
     sizes["tcp_ring"] = options.buffer_size
     sizes["late_translations"] = LateTranslations.RING_BYTES
+    sizes["inventory_ring"] = inventory.RING_BYTES if options.lists_sockets else mmap.PAGESIZE
+    if options.counts_sockets is None:
+        sizes["open_counts"] = 1
     if counting:
         sizes |= {"folds": 1, "fold_samples": 1, "turned_away": 1}
         sizes |= dict.fromkeys(("tallies", "failure_tallies"), counting.rows)
@@ -95,6 +99,7 @@ def plan(session: Session, choice: str) -> Plan:
     asked = dict(source.types.struct("drop_reasons")._fields_)
     settings = {
         "drop_reasons": {name: numbers.get(name, _NO_SUCH_REASON) for name in asked},
+        "stall_ns": options.stall_ns,
         "jiffy_ns": jiffy_ns(),
         "canary": canary.MARK,
         "call_hooks": choice != "tracepoint",
@@ -105,7 +110,8 @@ def plan(session: Session, choice: str) -> Plan:
         "max_connections": min(options.max_connections, _LARGEST_U32),
         "max_ports": max_ports,
     }
-    return Plan(source, hooks.choose(choice, kinds, phases), sizes, {"tcp": settings})
+    chosen = [*hooks.of_polling(kinds, options), *hooks.choose(choice, kinds, phases)]
+    return Plan(source, chosen, sizes, {"tcp": settings}, mapped=("walk_state",))
 
 
 class TcpTracer(ProbeTracer):
@@ -114,16 +120,17 @@ class TcpTracer(ProbeTracer):
         shows_resets = "message" in session.filters.events
         self._misses_resets = shows_resets and not _traces_all_resets(session)
         self.probes = session.first_that_works(_choices(session.options), self._load)
-        self.notes = [hooks.LIMITS[self.hooks]] if self.hooks in hooks.LIMITS else []
+        is_limited = self.hooks in hooks.LIMITS and session.filters.events
+        self.notes = [hooks.LIMITS[self.hooks]] if is_limited else []
 
         self.listeners = Listeners(session)
-        types = self._plan.source.types
+        self.types = types = self._plan.source.types
         self.ring = Ring(session.maps["tcp_ring"])
         outcomes = OutcomeNames(types, _drop_reasons(session))
         lookups = Lookups(session, namespaces, self.listeners, outcomes, self.ring.crowded)
         self.inquiry = Inquiry(lookups, function_hooks=self.hooks in hooks.FUNCTION_HOOKS)
-        self._decoder = TcpDecoder(types, session.clock, session.owners, outcomes, self.inquiry)
-        self._counts = Counts(session, types, self._decoder)
+        self.decoder = TcpDecoder(types, session.clock, session.owners, outcomes, self.inquiry)
+        self._counts = Counts(session, types, self.decoder)
         self._translations = LateTranslations(session, types)
 
     def blind_spots(self) -> list[BlindSpot]:
@@ -137,7 +144,7 @@ class TcpTracer(ProbeTracer):
             self._release(stopping=False)
         records = self.ring.read() + self._turned_away()
         self.listeners.refresh()
-        events = self._decoder.decode(records)
+        events = self.decoder.decode(records)
         batch.events += self._translations.apply(events, len(records) < BATCH_RECORDS)
         batch.events += self.inquiry.answered(final=not self._session.state.enabled)
 
@@ -163,7 +170,7 @@ class TcpTracer(ProbeTracer):
         due = [entry for entry in table.items() if entry[0].position <= self.ring.consumed()]
         for place, _ in due:
             table.delete(place)
-        return [self._decoder.as_sent(record) for _, record in due]
+        return [self.decoder.as_sent(record) for _, record in due]
 
     def _release(self, stopping: bool) -> None:
         held = self._session.maps["held"]

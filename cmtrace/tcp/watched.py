@@ -73,10 +73,10 @@ class Watched:
                 return sock_diag.listen_counters(path.parents[1])
         return self.inside(netns, sock_diag.listen_counters)
 
-    def reject(self, listener: Listener) -> Event:
+    def event(self, kind: type[Event], listener: Listener, **more: object) -> Event:
         session = self._session
         return make(
-            Reject,
+            kind,
             time=session.clock.now(),
             proto="tcp",
             **session.owners.fields(bytes(listener.entry.owner)),
@@ -85,8 +85,7 @@ class Watched:
             lport=listener.port,
             role="server",
             port=listener.port,
-            ok=False,
-            cause="accept_queue_full",
+            **more,
         )
 
     def _path(self, netns: int) -> Path | None:

@@ -18,6 +18,10 @@ _ARROWS: dict[str | None, str] = {"client": "->", "server": "<-"}
 _CSV_FIELDS = tuple(field for field in FIELDS if field not in FILTERS_FIELDS)
 
 
+def wrap_note(note: str, indent: str) -> list[str]:
+    return textwrap.wrap(printable(note), WIDTH - len(indent), break_on_hyphens=False)
+
+
 class JsonStream(View):
     def __init__(self, output: Output, phases: bool) -> None:
         self._output, self._phases = output, phases
@@ -121,7 +125,5 @@ class TextStream(View):
         return [
             self._indent + line
             for note in filter(None, notes)
-            for line in textwrap.wrap(
-                printable(note), WIDTH - len(self._indent), break_on_hyphens=False
-            )
+            for line in wrap_note(note, self._indent)
         ]

@@ -1,12 +1,13 @@
-"""`summary`: counts by fields. The total is exact however many rows there are."""
+"""`summary`: counts and sums by fields. The totals are exact however many rows there are."""
 
 from collections import Counter
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
-from cmtrace.events import Lost
+from cmtrace.events import Event, Lost, Stall
 from cmtrace.model.batch import Batch
+from cmtrace.model.text import amount, duration
 from cmtrace.views.tables import Key, Layout, Row, cell, draw, key_getter, named
 
 DEFAULT_BY = ("comm", "event", "port", "ok", "cause")
@@ -23,11 +24,18 @@ def _cells(rows: list[Row], field: str) -> list[str]:
     return [cell(row, field) if "other" in row else texts[row[field]] for row in rows]
 
 
+def _total(field: str, value: int) -> str:
+    if field.endswith("_ns"):
+        return duration(value) if value else "0"
+    return amount(value) if "bytes" in field else f"{value:,}"
+
+
 class Summary:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._key_and_count = key_getter((*layout.by, "count"))
+        self._key, self._key_and_count = key_getter(layout.by), key_getter((*layout.by, "count"))
         self.counts: Counter[Key] = Counter()
+        self._sums: dict[str, Counter[Key]] = {field: Counter() for field in layout.sums}
 
     def add(self, batch: Batch) -> None:
         events = batch.events
@@ -39,26 +47,43 @@ class Summary:
             self.counts[key if has_room else None] += count * times
         for event in batch.other:
             self.counts[None] += event.count
+        if self._sums:
+            self._add_up(events)
 
     def rows(self) -> list[Row]:
         by, sort, limit = self._layout.by, self._layout.sort, self._layout.limit
-        lines = [(*key, count) for key, count in self.counts.items() if key]
+        totals = {"count": self.counts} | self._sums
+        lines = [(*key, *[each[key] for each in totals.values()]) for key in self.counts if key]
         # One pass for each column, the least weighty first, is far quicker than comparing rows.
         for column in reversed(range(len(by))):
             lines = _sorted_by(column, lines)
-        lines.sort(key=itemgetter(-1), reverse=True)
+        lines.sort(key=itemgetter(len(by)), reverse=True)
+        columns = self.columns()
         if sort in by:
             lines = _sorted_by(by.index(sort), lines)
-        columns = self.columns()
+        elif sort in self._sums:
+            lines.sort(key=itemgetter(columns.index(sort)), reverse=True)
         rows = [dict(zip(columns, line, strict=True)) for line in lines[:limit]]
-        if rest := self.counts.total() - sum(row["count"] for row in rows):
-            rows.append(named(by, None) | {"count": rest})
+        rest = {
+            name: each.total() - sum(row[name] for row in rows) for name, each in totals.items()
+        }
+        if rest["count"]:
+            rows.append(named(by, None) | rest)
         return rows
 
     def columns(self) -> Sequence[str]:
-        return (*self._layout.by, "count")
+        return (*self._layout.by, "count", *self._sums)
 
     def text(self, rows: list[Row]) -> str:
         columns = [_cells(rows, field) for field in self._layout.by]
-        counts = [f"{row['count']:,}" for row in rows]
-        return draw(self.columns(), list(zip(*columns, counts, strict=True)), numbers=1)
+        columns += [[_total(name, row[name]) for row in rows] for name in ("count", *self._sums)]
+        return draw(self.columns(), list(zip(*columns, strict=True)), numbers=1 + len(self._sums))
+
+    def _add_up(self, events: list[Event]) -> None:
+        keys = [key if key in self.counts else None for key in map(self._key, events)]
+        for field, sums in self._sums.items():
+            # A stall has its connection's retransmits so far, and the close has them again.
+            repeats = Stall if field == "retransmits" and "event" not in self._layout.by else None
+            for key, event in zip(keys, events, strict=True):
+                if (value := getattr(event, field, None)) and type(event) is not repeats:
+                    sums[key] += value * event.count

@@ -14,11 +14,20 @@ from cmtrace.views.times import local_clock, local_date
 #: The values of the --by fields. None stands for the "other" row.
 Key = tuple[Any, ...] | None
 Row = dict[str, Any]
-GROUPABLE = tuple(name for name in FIELDS if name not in ("count", "phases_ns", *FILTERS_FIELDS))
 MAX_ROWS = 100_000
 OTHER = "(other)"
 #: tabulate takes about a second for 40,000 rows.
 _MANY_ROWS = 2000
+
+
+def groupable(fields: Iterable[str]) -> tuple[str, ...]:
+    return tuple(name for name in fields if name not in ("count", "phases_ns", *FILTERS_FIELDS))
+
+
+GROUPABLE = groupable(FIELDS)
+#: The amounts, times and counts.
+SUMMABLE = tuple(name for name in FIELDS if "bytes" in name or name.startswith("retr"))
+SUMMABLE += tuple(name for name in GROUPABLE if name.endswith("_ns"))
 
 
 class Layout(NamedTuple):
@@ -27,6 +36,8 @@ class Layout(NamedTuple):
     sort: str | None = None
     limit: int | None = None
     max_rows: int = MAX_ROWS
+    #: The fields that are added up, each in a column after `count`.
+    sums: tuple[str, ...] = ()
 
 
 def key_getter(fields: Sequence[str]) -> Callable[[Event], tuple[Any, ...]]:

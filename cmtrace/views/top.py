@@ -15,7 +15,7 @@ from cmtrace.views.tables import cell, named
 
 GROUPINGS = (("comm", "port"), ("pid", "comm"), ("port",), ("cgroup",), ("container",))
 DEFAULT_BY = GROUPINGS[0]
-SORTS = ("rate", "count", "failed", "p99")
+SORTS = ("rate", "count", "failed", "p99", "open", "stalled")
 _KEYS = "q quit  p pause  s sort  g group  r reset"
 
 
@@ -29,7 +29,7 @@ def _is_shown(event: Event) -> bool:
 
 
 def _cells(figures: Figures, rate: float) -> list[str]:
-    counts = (figures.connects, figures.accepts, figures.failed)
+    counts = (figures.connects, figures.accepts, figures.failed, figures.open, figures.stalled)
     times = (duration(ns) if ns else "-" for ns in map(figures.percentile, (50, 99)))
     cause = max(figures.causes, key=figures.causes.__getitem__, default="")
     return [f"{rate:,.1f}", *(f"{count:,}" for count in counts), *times, printable(cause)]
@@ -44,7 +44,9 @@ class Top(View):
         limit: int | None,
         backlogs: Callable[[], list[Backlog]],
         stop: Callable[[], None],
+        open_counts: Callable[[], list[Event]] = list,
     ) -> None:
+        self._open_counts = open_counts
         self._screen, self._limit, self._backlogs, self._stop = screen, limit, backlogs, stop
         self._groupings = deque(dict.fromkeys((by, *GROUPINGS)))
         self._sorts = deque(SORTS)
@@ -90,8 +92,12 @@ class Top(View):
 
     def _draw(self) -> None:
         by, sort, height = self._groupings[0], self._sorts[0], self._screen.height()
+        sockets = self._open_counts()
+        for grouping in (by, ()):
+            self._groups[grouping].set_open(sockets)
         total = self._groups[()].figures(())
-        rate, connects, accepts, failed, p50, p99, _ = _cells(total, self._groups[()].rate(()))
+        cells = _cells(total, self._groups[()].rate(()))
+        rate, connects, accepts, failed, now_open, stalled, p50, p99, _ = cells
         state = "PAUSED " if self._paused else ""
         lost = f", {self._lost:,} lost" if self._lost else ""
         self._screen.draw(
@@ -99,6 +105,7 @@ class Top(View):
                 f"{state}cmtrace top: by {','.join(by)}, sorted by {sort}, since {self._since}",
                 f"{rate}/s, {connects} connects, {accepts} accepts, {failed} failed{lost}; "
                 f"handshake p50 {p50}, p99 {p99}",
+                f"now {now_open} open, {stalled} stalled",
             ],
             [self._table(by, sort, height), _causes(total), _queues(self._backlogs(), height)],
             _KEYS,
@@ -112,8 +119,9 @@ class Top(View):
             + _cells(groups.figures(key), groups.rate(key))
             for key in groups.first(min(length, height), sort)
         ]
-        headings = [*by, "rate/s", "connects", "accepts", "failed", "p50", "p99", "top cause"]
-        return Section(headings, rows, range(len(by), len(by) + 6), length)
+        numbers = ["rate/s", "connects", "accepts", "failed", "open", "stalled", "p50", "p99"]
+        columns = range(len(by), len(by) + len(numbers))
+        return Section([*by, *numbers, "top cause"], rows, columns, length)
 
 
 def _causes(total: Figures) -> Section:

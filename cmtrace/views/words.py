@@ -3,9 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-from cmtrace.events import TYPES, Accept, Call, Close, Connect, Event, Listen, Message, State
+from cmtrace.events import (
+    TYPES,
+    Accept,
+    Call,
+    Close,
+    Connect,
+    Event,
+    Listen,
+    Message,
+    Socket,
+    Stall,
+    State,
+)
 from cmtrace.model.memo import Memo
-from cmtrace.model.text import duration, endpoint, plural
+from cmtrace.model.text import amount, duration, endpoint, plural
 
 PHASE_ORDER = ["socket", "bind", "resolve_addr", "resolve_route", "app", "route", "handshake"]
 PHASE_ORDER += ["wakeup", "setup", "runqueue", "accept_queue"]
@@ -13,17 +25,6 @@ PHASE_ORDER += ["wakeup", "setup", "runqueue", "accept_queue"]
 
 def phase_rank(phase: str) -> int:
     return PHASE_ORDER.index(phase) if phase in PHASE_ORDER else len(PHASE_ORDER)
-
-
-def amount(size: int) -> str:
-    if size < 1000:
-        return str(size)
-    value = float(size)
-    for unit in "KMGTPE":  # noqa: B007
-        value /= 1024
-        if value < 999.5:
-            break
-    return f"{value:.1f}{unit}" if value < 9.95 else f"{value:.0f}{unit}"
 
 
 _AMOUNTS = Memo(amount)
@@ -55,9 +56,31 @@ def _accept(event: Accept) -> str:
 def _close(event: Close) -> str:
     lasted = "" if event.duration_ns is None else " " + duration(event.duration_ns)
     words = f"{event.closed_by or 'closed'}{lasted}"
-    if event.bytes_sent is None or event.bytes_received is None:
-        return words
-    return f"{words} tx {_AMOUNTS[event.bytes_sent]} rx {_AMOUNTS[event.bytes_received]}"
+    if event.bytes_sent is not None and event.bytes_received is not None:
+        words = f"{words} tx {_AMOUNTS[event.bytes_sent]} rx {_AMOUNTS[event.bytes_received]}"
+    if event.retransmits:
+        words = f"{words}, {plural(event.retransmits, 'retransmit')}"
+    return f"{words} {event.cause}" if event.cause else words
+
+
+def _failed_close(event: Close) -> str:
+    words = failure(event)
+    return f"{words}, {plural(event.retransmits, 'retransmit')}" if event.retransmits else words
+
+
+def queues(event: Stall | Socket) -> list[str]:
+    sizes = {"unacked": event.unacked_bytes, "unsent": event.unsent_bytes}
+    sizes["unread"] = event.unread_bytes
+    return [f"{_AMOUNTS[size]} {name}" for name, size in sizes.items() if size]
+
+
+def _stall(event: Stall) -> str:
+    lasted = "" if event.stalled_ns is None else duration(event.stalled_ns)
+    if event.ok:
+        return f"ok, recovered after {lasted}" if lasted else "ok, recovered"
+    return ", ".join(
+        [f"{failure(event)} for {lasted}" if lasted else failure(event), *queues(event)]
+    )
 
 
 def _state(event: State) -> str:
@@ -81,11 +104,12 @@ def _call(event: Call) -> str:
 Wordings = dict[type[Event], Callable[[Any], str]]
 _STEPS: Wordings = {State: _state, Message: _message, Call: _call}
 SUCCESSES: Wordings = dict.fromkeys(TYPES.values(), failure) | _STEPS
-SUCCESSES |= {Listen: _listen, Connect: _connect, Accept: _accept, Close: _close}
+SUCCESSES |= {Listen: _listen, Connect: _connect, Accept: _accept, Close: _close, Stall: _stall}
+_FAILURES: Wordings = _STEPS | {Close: _failed_close, Stall: _stall}
 
 
 def result(event: Event) -> str:
-    words = (SUCCESSES if event.ok else _STEPS).get(type(event), failure)(event)
+    words = (SUCCESSES if event.ok else _FAILURES).get(type(event), failure)(event)
     return words if event.count == 1 else f"{words} x{event.count:,}"
 
 

@@ -13,7 +13,10 @@ from cmtrace.tcp import hooks as tcp
 
 _REACH = rdma.Reach(mad_layer=False, ids=False, rdma_cm=True)
 HOOKS = {
-    "tcp": [hook for kind in ("kprobe", "syscall") for hook in tcp.choose(kind, KINDS, True)],
+    "tcp": [
+        *(tcp.WALK, tcp.WATCH, tcp.LIST, tcp.COUNT),
+        *(hook for kind in ("kprobe", "syscall") for hook in tcp.choose(kind, KINDS, True)),
+    ],
     "rdma": rdma.choose("kprobe", _REACH, KINDS, phases=True),
 }
 

@@ -73,6 +73,21 @@ class Namespace:
     def sysctl(self, name, value):
         self.inside(lambda: Path("/proc/sys/net", name).write_text(str(value)))
 
+    def ss(self, *filters):
+        """What `ss` says of each TCP socket here, by its two ports."""
+        found = {}
+        for line in self.run("ss", "-HOtanpi", *filters).splitlines():
+            state, received, sent, local, remote, *_ = line.split()
+            ports = tuple(int(end.rpartition(":")[2].replace("*", "0")) for end in (local, remote))
+            figures = dict(re.findall(r"\b(\w+):(?:\d+/)?(\d+)(?= |$)", line))
+            found[ports] = {name: int(value) for name, value in figures.items()} | {
+                "state": state,
+                "recv_q": int(received),
+                "send_q": int(sent),
+                "pids": [*map(int, re.findall(r"pid=(\d+)", line))],
+            }
+        return found
+
     def counter(self, name):
         """Such as TcpActiveOpens, TcpExtListenOverflows or Ip6InNoRoutes."""
         if name.startswith(("Ip6", "Icmp6")):
@@ -223,8 +238,8 @@ class Actor:
         connection.close()
         return port
 
-    def kill(self):
+    def kill(self, number=signal.SIGKILL):
         if not self._pipe.closed:
-            self._pipe.close()
-            os.kill(self.pid, signal.SIGKILL)
+            os.kill(self.pid, number)
             os.waitpid(self.pid, 0)
+            self._pipe.close()

@@ -21,3 +21,19 @@ def container_cgroup():
     finally:
         for folder, _, _ in os.walk(own, topdown=False):
             Path(folder).rmdir()
+
+
+@contextmanager
+def memory_limit(pid, limit):
+    """Turns on a controller for the whole machine, so it is only for a guest. Gives a function that
+    counts the OOM killer's victims. The process must have gone by the end."""
+    root = Path(cgroups.mount_point())
+    (root / "cgroup.subtree_control").write_text("+memory")
+    own = root / f"cmtrace-limit-{pid}"
+    own.mkdir()
+    try:
+        (own / "memory.max").write_text(str(limit))
+        (own / "cgroup.procs").write_text(str(pid))
+        yield lambda: int((own / "memory.events").read_text().partition("oom_kill ")[2].split()[0])
+    finally:
+        own.rmdir()

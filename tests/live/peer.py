@@ -65,6 +65,10 @@ class Peer:
         """Resets the connection that it has accepted."""
         self._answer(_RST | _ACK, sent=1)
 
+    def acknowledge(self, count):
+        """So many sequence numbers of the connection that it has accepted."""
+        self._answer(_ACK, sent=1, received=count)
+
     def collide(self, port, timestamp):
         """Sends a SYN of its own, with the sequence number of the one that it last saw."""
         (seq,) = struct.unpack_from("!4xI", self._frame, _ETHERNET + self._header_bytes)
@@ -75,9 +79,9 @@ class Peer:
         protocol, kind, code = (1, 3, 13) if self._ip == 4 else (58, 1, 1)
         self._send(protocol, struct.pack("!BB6x", kind, code) + self._frame[_ETHERNET:], 2)
 
-    def _answer(self, flags, sent=0):
+    def _answer(self, flags, sent=0, received=0):
         theirs, ours, seq = struct.unpack_from("!HHI", self._frame, _ETHERNET + self._header_bytes)
-        self._send_segment(ours, theirs, 1000 + sent, (seq + 1) % 2**32, flags)
+        self._send_segment(ours, theirs, 1000 + sent, (seq + 1 + received) % 2**32, flags)
 
     def _send_segment(self, source, destination, seq, ack, flags, options=b""):
         fields = (source, destination, seq, ack, (5 + len(options) // 4) << 4, flags, 65535)

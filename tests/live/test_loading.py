@@ -50,6 +50,8 @@ OPTIONS = {
     "metrics": {"counting": Counting(("port",), timing=True, max_ports=100)},
     "phases": {"phases": None},
     "ancestors": {"ancestors": True},
+    "lists": {"lists_sockets": True},
+    "counts": {"counts_sockets": ("port",)},
 }
 SEED = int(os.getenv("LOAD_SEED", 1))
 COMBINATIONS = int(os.getenv("LOAD_COMBINATIONS", 6))
@@ -74,8 +76,8 @@ CASES = {
     **{name: case(filtered=[name]) for name in FILTERS},
     **{name: case(options=[name]) for name in OPTIONS},
     **{f"only_{kind}": case(events=kind) for kind in KINDS},
-    "top": case(options=["timing", "phases"]),
-    "record": case(options=["phases", "ancestors"], events="all"),
+    "top": case(options=["timing", "phases", "counts"]),
+    "record": case(options=["phases", "ancestors", "lists"], events="all"),
     "everything": case(FILTERS.keys() - {"ipv4"}, OPTIONS, "all"),
     **{f"seed_{SEED}_{number}": combination(number) for number in range(COMBINATIONS)},
 }

@@ -16,12 +16,14 @@ _DEEDS = {
     "accept_queue_full": "never took the connection, as its accept queue was full",
     "keepalive_timeout": "had given the connection up, as its keepalive probes went unanswered",
     "retransmit_timeout": "had given the connection up, as its data went unacknowledged",
+    "process_died": "{death}",
+    "packet_loss": "had closed while lost data was still being resent",
     "destroyed": "had its socket destroyed by another process",
     "local_abort": "cut the connection short",
 }
 
 
-def _the_peer(c: Case, peer: Peer) -> str:
+def the_peer(c: Case, peer: Peer) -> str:
     if peer.owner.comm:
         return f"the peer{who(peer.owner)}"
     return f"the peer in {c.netns_name(peer.netns)}"
@@ -32,7 +34,7 @@ def named_in(sentence: str, c: Case) -> str:
     peer = c.peer
     if not (peer and peer.owner.comm) or process(peer.owner.comm, peer.owner.pid) in sentence:
         return sentence
-    end = {"connect": "listener", "close": "peer"}.get(c.event.event, "client")
+    end = "peer" if c.is_of_connection else "listener" if c.event.event == "connect" else "client"
     own_cause = f" ({peer.cause})" if peer.cause and peer.cause != c.event.cause else ""
     return f"{sentence}; the {end} is {process(peer.owner.comm, peer.owner.pid)}{own_cause}"
 
@@ -104,9 +106,9 @@ def forgotten(c: Case) -> str:
 def reset(c: Case) -> str:
     peer = c.peer
     if peer and peer.cause in _DEEDS:
-        deed = _DEEDS[peer.cause].format(unread=plural(peer.unread_bytes, "byte"))
+        deed = _DEEDS[peer.cause].format(unread=plural(peer.unread_bytes, "byte"), death=peer.death)
         result = f"so its kernel reset the connection{c.silence}"
-        return f"{_the_peer(c, peer)} {deed}, {result} ({peer.cause})"
+        return f"{the_peer(c, peer)} {deed}, {result} ({peer.cause})"
 
     write = _silence_before_write(c)
     happened = f"{write} was answered with a reset" if write else "the connection was reset"
@@ -115,9 +117,9 @@ def reset(c: Case) -> str:
     if peer and (peer.is_open or peer.cause == "peer_reset"):
         culprit = _FORGOT if write else "something on the way sent it"
         silence = "" if write else c.silence
-        return f"{happened}{silence}, but not by {_the_peer(c, peer)}: {culprit}"
+        return f"{happened}{silence}, but not by {the_peer(c, peer)}: {culprit}"
     if write:
         return f"{happened}: probably {_FORGOT}, or the peer did"
     if peer:
-        return f"{_the_peer(c, peer)} reset the connection{c.silence}"
+        return f"{the_peer(c, peer)} reset the connection{c.silence}"
     return f"the peer reset the connection{c.silence}; {lead(c, 'why')}"

@@ -1,0 +1,133 @@
+/* Whether a client's connection ended while it waited for an answer.
+ *
+ * TCP does not know a request from a goodbye, an acknowledgement or a line of a log. So each test
+ * here rules out a healthy look-alike, and what stays in doubt is healthy. docs/open.md lists them. */
+#pragma once
+#include "departures.h"
+
+#define LONGEST_GOODBYE 48 /* bytes; enough for TLS's close_notify, or a QUIT within TLS */
+#define LONGEST_REQUEST 65536
+#define WRITES_OF_A_REQUEST 3
+
+DEFINE_EVIDENCE(UNANSWERED, 43);
+DEFINE_EVIDENCE(LEFT_REQUEST, 44); /* a server closed, and had sent nothing since a request came */
+DEFINE_EVIDENCE(PEER_DIED, 45);
+
+struct answer_wait {
+	u64 waited_ns; /* from the last write to the first FIN */
+};
+DEFINE_SECTION(answer_wait, 24);
+
+/* What a client cannot see of a server that closes at once: the size of what it had last read. */
+INLINE u64 left_request_evidence(struct sock *sk)
+{
+	u32 unacknowledged = READ(TCP_SOCK(sk)->rcv_nxt) - READ(TCP_SOCK(sk)->rcv_wup);
+
+	return unacknowledged > LONGEST_GOODBYE ? EVIDENCE(LEFT_REQUEST) : 0;
+}
+
+/* For a client, at the first FIN, whose ACK will change the clocks. */
+SUBPROGRAM int note_last_writer(u64 sk_address)
+{
+	struct sock *sk = (struct sock *)sk_address;
+	struct tcp_sock *tcp = TCP_SOCK(sk);
+	struct conn *conn = find_conn(sk);
+	struct socket *socket = READ(sk->sk_socket);
+	struct file *file = READ(socket->file);
+	s32 after_reading = READ(tcp->lsndtime) - READ(CONNECTION_SOCK(sk)->icsk_ack.lrcvtime);
+	u64 ack_ns = (READ(tcp->delivered_mstamp) - READ(tcp->first_tx_mstamp)) * 1000;
+
+	if (!conn)
+		return 0;
+	/* Within one jiffy the order is not known. But an answer would have brought the ACK with it. */
+	conn->wrote_last = after_reading > 0 || (!after_reading && ack_ns > jiffies_to_ns(2));
+	conn->can_time_out = READ(file->f_flags) & O_NONBLOCK || READ(sk->sk_rcvtimeo) != ~0ull >> 1;
+	return 0;
+}
+
+/* For a client that has received nothing: whether all that it sent could be one request. */
+INLINE bool sent_one_request(struct sock *sk, u64 bytes)
+{
+	struct tcp_sock *tcp = TCP_SOCK(sk);
+	u32 segments = READ(tcp->data_segs_out) - READ(tcp->total_retrans);
+	u32 after_opening = READ(tcp->lsndtime) - READ(CONNECTION_SOCK(sk)->icsk_ack.lrcvtime);
+
+	if (bytes > LONGEST_REQUEST || segments > bytes / (READ(tcp->mss_cache) ?: 1) + WRITES_OF_A_REQUEST)
+		return false;
+	return segments <= 1 || jiffies_to_ns(after_opening) < BRIEF_NS;
+}
+
+/* For one that has had answers: whether it and the server took turns, with more than ACKs. */
+INLINE bool took_turns(struct sock *sk, u64 bytes)
+{
+	u64 sent = READ(TCP_SOCK(sk)->data_segs_out), received = READ(TCP_SOCK(sk)->data_segs_in);
+
+	return sent <= 2 * received + 1 && bytes > sent * LONGEST_GOODBYE;
+}
+
+INLINE u64 time_waited(const struct conn *conn, struct sock *sk)
+{
+	s32 waited = conn->fin_jiffies - READ(TCP_SOCK(sk)->lsndtime);
+
+	return waited > 0 ? jiffies_to_ns(waited) : 0;
+}
+
+/* For a client's connection that the server closed. `servers` is the evidence that the server's end
+ * left, if that is on this kernel. */
+INLINE u64 judge_servers_close(const struct conn *conn, struct sock *sk, u64 sent, bool answered,
+			       u64 servers)
+{
+	struct tcp_sock *tcp = TCP_SOCK(sk);
+	u64 waited_ns = time_waited(conn, sk);
+
+	if (servers & EVIDENCE(DIED)) {
+		if (sent && (!answered || conn->wrote_last || servers & EVIDENCE(LEFT_REQUEST)))
+			return EVIDENCE(PEER_DIED) | EVIDENCE(UNANSWERED);
+
+		u32 silence = conn->fin_jiffies - READ(CONNECTION_SOCK(sk)->icsk_ack.lrcvtime);
+
+		return jiffies_to_ns(silence) < SETTINGS.tcp.stall_ns ? EVIDENCE(PEER_DIED) : 0;
+	}
+	/* A read that finds the end of the stream takes the FIN. One who expects nothing makes none. */
+	if (!sent || READ(tcp->copied_seq) != READ(tcp->rcv_nxt))
+		return 0;
+	if (!answered)
+		return sent_one_request(sk, sent) ? EVIDENCE(UNANSWERED) : 0;
+	if (servers & EVIDENCE(LEFT_REQUEST) || (conn->wrote_last && waited_ns >= BRIEF_NS))
+		return took_turns(sk, sent) ? EVIDENCE(UNANSWERED) : 0;
+	return 0;
+}
+
+/* For one that the client closed. A server that only listens closes at once, with the ACK of the
+ * client's FIN. One that is stuck does not. */
+INLINE u64 judge_clients_close(const struct conn *conn, struct sock *sk, u64 sent, bool answered)
+{
+	bool server_stuck = conn->closer && !has_flag(sk, SOCK_DONE);
+
+	if (!sent || time_waited(conn, sk) < LONG_WAIT_NS)
+		return 0;
+	if (answered)
+		return conn->wrote_last && server_stuck && took_turns(sk, sent) ? EVIDENCE(UNANSWERED) : 0;
+	return (server_stuck || conn->can_time_out) && sent_one_request(sk, sent) ? EVIDENCE(UNANSWERED) : 0;
+}
+
+/* Adds to the scratch's record, which is of a client's close that lost no data. */
+SUBPROGRAM int judge_answer(u32 slot, u64 sk_address, u64 sent, u32 answered, u64 servers)
+{
+	struct scratch *scratch = map_find(scratches, &slot);
+	struct sock *sk = (struct sock *)sk_address;
+	struct conn *conn = find_conn(sk);
+
+	if (is_null(scratch) || !conn || !scratch)
+		return 0;
+
+	u64 evidence = conn->closer == CLOSER_REMOTE ?
+			       judge_servers_close(conn, sk, sent, answered, servers) :
+			       judge_clients_close(conn, sk, sent, answered);
+
+	if (!evidence)
+		return 0;
+	scratch->record.id.outcome.evidence |= EVIDENCE(FAILED) | evidence;
+	ADD_SECTION(&scratch->record, answer_wait)->waited_ns = time_waited(conn, sk);
+	return 0;
+}

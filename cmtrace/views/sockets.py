@@ -1,0 +1,109 @@
+"""`sockets`: a row for each, with what ails it in words."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+
+from cmtrace.events import FILTERS_FIELDS, NS_PER_S, Socket, columns
+from cmtrace.host.output import Output
+from cmtrace.model.encoding import csv_lines, event_lines
+from cmtrace.model.memo import Memo
+from cmtrace.model.text import amount, duration, endpoint, printable, process, shortened
+from cmtrace.views import words
+from cmtrace.views.stream import wrap_note
+from cmtrace.views.tables import draw, groupable
+
+#: What --by adds up.
+SUMS = ("bytes_sent", "bytes_received", "unacked_bytes", "unsent_bytes", "unread_bytes")
+_CSV_FIELDS = tuple(name for name in columns([Socket]) if name not in FILTERS_FIELDS)
+FIELDS = groupable(_CSV_FIELDS)
+#: By these, the largest comes first.
+_AMOUNTS = ("retransmits", "queued", "cwnd", *SUMS)
+_HEADINGS = ("pid", "comm", "state", "local", "remote", "peer", "tx", "rx", "rtt", "status")
+_INDENT = " " * 8
+#: How many rows go into one write.
+_PIECE = 4096
+_SIZES: Memo[int | None, str] = Memo(lambda size: "-" if size is None else amount(size))
+
+
+def _usual_order(row: Socket) -> tuple[object, ...]:
+    """Trouble, then listeners, then the rest, each by owner and service."""
+    rank = 0 if row.cause else 1 if row.raddr is None else 2
+    return rank, row.comm or "~", row.pid or 0, row.port or 0, row.raddr or "", row.rport or 0
+
+
+def in_order(rows: list[Socket], sort: str | None) -> list[Socket]:
+    rows = sorted(rows, key=_usual_order)
+    if not sort:
+        return rows
+    value = attrgetter(sort)
+    known = [row for row in rows if value(row) is not None]
+    known.sort(key=value, reverse=sort in _AMOUNTS or sort.endswith("_ns"))
+    return known + [row for row in rows if value(row) is None]
+
+
+def _status(row: Socket) -> str:
+    parts = [row.cause] if row.cause else []
+    if row.queued is not None:
+        parts.append(f"queue {row.queued}/{row.backlog}")
+    if row.unsent_bytes or row.unacked_bytes or row.unread_bytes:
+        parts += words.queues(row)
+    if row.retransmits:
+        parts.append(f"{row.retransmits:,} resent")
+    if row.stalled_ns is not None:
+        parts.append(f"stalled {duration(row.stalled_ns)}")
+    elif row.idle_ns is not None and row.idle_ns >= NS_PER_S:
+        parts.append(f"idle {duration(row.idle_ns)}")
+    if row.nat_addr or row.snat_addr:
+        parts.append(words.translation(row))
+    if row.device:
+        parts.append(f"RDMA on {row.device}" + (f", qp {row.qpn}" if row.qpn else ""))
+    return printable(", ".join(parts))
+
+
+def _name(text: str | None) -> str:
+    return shortened(printable(text or "-"))
+
+
+def _table(rows: Sequence[Socket], paint: Callable[[str, str], str]) -> list[str]:
+    # Where they are is shown only if that differs.
+    places = [name for name in ("host", "netns") if len(set(map(attrgetter(name), rows))) > 1]
+    names = Memo(_name)
+    peers: Memo[tuple[str | None, int | None], str]
+    peers = Memo(lambda peer: _name(peer[0] and process(*peer)))
+    cells = [
+        [
+            *[names[str(getattr(row, place) or "")] for place in places],
+            str(row.pid or "-"),
+            names[row.comm],
+            names[row.state],
+            _name(endpoint(row.laddr, row.lport)),
+            _name(endpoint(row.raddr, row.rport)),
+            peers[row.peer_comm, row.peer_pid],
+            _SIZES[row.bytes_sent],
+            _SIZES[row.bytes_received],
+            duration(row.rtt_ns) if row.rtt_ns else "-",
+            _status(row),
+        ]
+        for row in rows
+    ]
+    heading, rule, *drawn = draw([*places, *_HEADINGS], cells, numbers=0).split("\n")
+    lines = [heading, rule]
+    for row, line in zip(rows, drawn, strict=True):
+        lines.append(paint(line, "yellow" if row.ok else "red") if row.cause else line)
+        if row.detail:
+            lines += [_INDENT + line for line in wrap_note(row.detail, _INDENT)]
+    return lines
+
+
+def show(rows: list[Socket], output: Output, format: str) -> None:
+    if format == "text":
+        output.print("\n".join(_table(rows, output.paint)))
+        return
+    if format == "csv":
+        output.write(csv_lines([_CSV_FIELDS]))
+    for start in range(0, len(rows), _PIECE):
+        piece = rows[start : start + _PIECE]
+        if format == "json":
+            output.write(event_lines(piece))
+        else:
+            output.write(csv_lines(map(attrgetter(*_CSV_FIELDS), piece)))
