@@ -144,7 +144,7 @@ SUBPROGRAM int send_to_inventory(u32 slot)
 
 	u64 length = *(volatile u64 *)&record->length & (ALL_SECTIONS_BYTES - 8);
 
-	if (length != record->length ||
+	if (record->length >= ALL_SECTIONS_BYTES ||
 	    bpf_ringbuf_output(MAP(inventory_ring), record, HEAD_BYTES + length, BPF_RB_NO_WAKEUP))
 		COUNT(lost);
 	return 0;

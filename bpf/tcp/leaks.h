@@ -23,7 +23,7 @@ DEFINE_SECTION(leak, 20);
 
 /* They are counted afresh in each round, so none need be taken off as it closes. */
 struct leak_counts {
-	struct leak last, current;
+	struct leak earlier, latest;
 	u32 round;
 };
 DEFINE_MAP(leaks, LRU_HASH, 1 << 10, struct leak_key, struct leak_counts);
@@ -43,13 +43,13 @@ INLINE void count_half_closed(const struct conn *conn, u64 waited_ns, u32 round)
 	if (!counts)
 		return;
 	if (counts->round != round) {
-		counts->last = counts->round + 1 == round ? counts->current : (struct leak){};
-		ZERO(counts->current);
+		counts->earlier = counts->round + 1 == round ? counts->latest : (struct leak){};
+		ZERO(counts->latest);
 		counts->round = round;
 	}
-	counts->current.sockets++;
-	if (counts->current.oldest_ns < waited_ns)
-		counts->current.oldest_ns = waited_ns;
+	counts->latest.sockets++;
+	if (counts->latest.oldest_ns < waited_ns)
+		counts->latest.oldest_ns = waited_ns;
 }
 
 /* This socket and its like. A count that is `under_way` would still grow, and so is not used. */
@@ -60,8 +60,8 @@ INLINE struct leak find_leak(const struct conn *conn, u64 waited_ns, bool under_
 	struct leak leak = {};
 
 	if (counts)
-		leak = under_way || counts->last.sockets > counts->current.sockets ? counts->last :
-										     counts->current;
+		leak = under_way || counts->earlier.sockets > counts->latest.sockets ? counts->earlier :
+										     counts->latest;
 	if (leak.oldest_ns < waited_ns)
 		leak.oldest_ns = waited_ns;
 	return leak;

@@ -25,9 +25,10 @@ def parse_request(shared: Mapping[str, Any], kinds: Iterable[str] = DEFAULT_KIND
     def given(names: Iterable[str]) -> dict[str, Any]:
         return {name: shared[name] for name in names if name in shared}
 
+    stall_ns = shared.get("stall", Options().stall_ns)
     request = Request(
         filters=parse_filters(cast(FilterOptions, given(row.name for row in FILTERS)), kinds),
-        options=Options(**given(Options.__struct_fields__), stall_ns=shared["stall"]),
+        options=Options(**given(Options.__struct_fields__), stall_ns=stall_ns),
         duration_ns=shared.get("duration"),
         interval_ns=shared.get("interval"),
         **given(Request.__struct_fields__),

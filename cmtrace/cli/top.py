@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from cmtrace.session.live import Live
 
 _TOP = [
-    *grouping(".  [default: comm,port]", "rate, count, failed, p99, open or stalled"),
+    *grouping(".  [default: comm,port]", "rate, count, failed or p99"),
     Option("Table", "--interval", "Redraw this often.  [default: 1s]", type=DURATION, default="1s"),
 ]
 

@@ -5,6 +5,7 @@ import socket
 from typing import NamedTuple
 
 from cmtrace.host import netlink
+from cmtrace.model.paths import Endpoint
 
 _NLDEV = 5 << 10
 _GET_DEVICES, _GET_IDS = _NLDEV + 1, _NLDEV + 11
@@ -14,6 +15,10 @@ _STATES = (
     "IDLE", "ADDR_QUERY", "ADDR_RESOLVED", "ROUTE_QUERY", "ROUTE_RESOLVED", "CONNECT", "DISCONNECT",
     "ADDR_BOUND", "LISTEN", "DEVICE_REMOVAL", "DESTROYING",
 )  # fmt: skip
+_ADDRESS_IN_SOCKADDR: dict[int, slice] = {
+    socket.AF_INET: slice(4, 8),
+    socket.AF_INET6: slice(8, 24),
+}
 
 
 class Id(NamedTuple):
@@ -21,16 +26,15 @@ class Id(NamedTuple):
     #: The device's port, or 0 for a listener on all of them.
     port_number: int
     state: str
-    local: tuple[str | None, int | None]
-    remote: tuple[str | None, int | None]
+    local: Endpoint
+    remote: Endpoint
     qpn: int | None
     pid: int | None
     module: str | None
 
 
-def _endpoint(sockaddr: bytes) -> tuple[str | None, int | None]:
-    spans = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}
-    if not (span := spans.get(socket.AddressFamily(netlink.number(sockaddr[:2])))):
+def _endpoint(sockaddr: bytes) -> Endpoint:
+    if not (span := _ADDRESS_IN_SOCKADDR.get(netlink.number(sockaddr[:2]))):
         return None, None
     return netlink.unpacked(sockaddr[span]), int.from_bytes(sockaddr[2:4], "big") or None
 

@@ -1,18 +1,29 @@
 """The connection manager's ids that exist now, as rows of `sockets`."""
 
-from collections.abc import Iterable
+from collections.abc import Container
+from typing import NamedTuple
 
 from cmtrace.events import Event, Socket, make
 from cmtrace.host import processes, rdma_ids
 from cmtrace.host.rdma_ids import Id
 from cmtrace.loader.objects import open_object
 from cmtrace.model.matching import select
+from cmtrace.model.memo import Memo
+from cmtrace.model.paths import Endpoint
 from cmtrace.rdma.host import netdev_of
 from cmtrace.session.session import Plan, Session
 from cmtrace.session.tracer import Tracer
 
 _ANY_ADDRESS = ("0.0.0.0", "::")
 _SMALLEST_RING = 1 << 16
+
+
+class _Holder(NamedTuple):
+    """The process or module that has an id."""
+
+    fields: dict[str, object]
+    #: By the filters on owners and namespaces.
+    wanted: bool
 
 
 class IdLister(Tracer):
@@ -22,51 +33,52 @@ class IdLister(Tracer):
             session.load(Plan(open_object("rdma"), [], {"rdma_ring": _SMALLEST_RING}, {}))
         self._owner_tests = session.filters.tests("owner")
         self._address_tests = session.filters.but(netns=()).tests("address")
+        self._netdevs: Memo[tuple[str, int], str | None] = Memo(lambda port: netdev_of(*port))
 
     def sockets(self) -> list[Event]:
         found = rdma_ids.ids()
+        self._netdevs.clear()
         listeners = {each.local for each in found if each.state == "LISTEN"}
-        rows = [self._row(each, _role(each, listeners)) for each in found]
-        by_ends = {(row.laddr, row.lport, row.raddr, row.rport): row for row, _ in rows}
-        for row, _ in rows:
+        holders = Memo(self._holder)
+        rows = [self._row(each, holders[each.pid, each.module], listeners) for each in found]
+        by_ends = {(row.laddr, row.lport, row.raddr, row.rport): row for row in rows}
+        for row in rows:
             if row.raddr and (other := by_ends.get((row.raddr, row.rport, row.laddr, row.lport))):
                 row.peer_pid, row.peer_comm, row.peer_netns = other.pid, other.comm, other.netns
                 row.remote_qpn = other.qpn
-        return select([row for row, wanted in rows if wanted], self._address_tests)
+        pairs = zip(found, rows, strict=True)
+        wanted = [row for each, row in pairs if holders[each.pid, each.module].wanted]
+        return select(wanted, self._address_tests)
 
     def open_counts(self) -> list[Event]:
         connected = [row for row in self.sockets() if getattr(row, "state", None) == "CONNECT"]
         return select(connected, self._session.filters.tests("outcome"))
 
-    def _row(self, found: Id, role: str | None) -> tuple[Event, bool]:
-        """With whether the filters on its owner and namespace want it."""
-        session = self._session
-        process = processes.describe(found.pid) if found.pid else None
-        owner = process and session.owners.of_process(process)
-        # The kernel does not say whose namespace an id is in.
-        netns = processes.netns(process.pid) if process else None
-        row = make(
+    def _holder(self, pid_and_module: tuple[int | None, str | None]) -> _Holder:
+        session, (pid, module) = self._session, pid_and_module
+        if not (pid and (process := processes.describe(pid))):
+            wanted = bool(select([make(Socket, comm=module)], self._owner_tests))
+            return _Holder({"comm": module}, wanted and session.selection.wants_netns(0))
+        # The kernel does not say which namespace an id is in, so its owner's stands for that.
+        owner, netns = session.owners.of_process(process), processes.netns(pid)
+        wanted = session.selection.wants(owner) and session.selection.wants_netns(netns or 0)
+        return _Holder(session.owners.fields(bytes(owner)) | session.netns_fields(netns), wanted)
+
+    def _row(self, found: Id, holder: _Holder, listeners: Container[Endpoint]) -> Event:
+        (laddr, lport), (raddr, rport) = found.local, found.remote
+        # An id that a listener gave birth to has the listener's port.
+        serves = any((address, lport) in listeners for address in (laddr, *_ANY_ADDRESS))
+        return make(
             Socket,
-            time=session.clock.now(),
+            time=self._session.clock.now(),
             proto="rdma",
-            **(session.owners.fields(bytes(owner)) if owner else {"comm": found.module}),
-            **session.netns_fields(netns),
-            role=role,
-            port={"server": found.local[1], "client": found.remote[1], None: None}[role],
+            **holder.fields,
+            **{"laddr": laddr, "lport": lport, "raddr": raddr, "rport": rport},
+            role="server" if serves else "client" if raddr else None,
+            port=lport if serves else rport,
             ok=True,
             state=found.state,
             device=found.device,
-            netdev=netdev_of(found.device, found.port_number or 1),
+            netdev=self._netdevs[found.device, found.port_number or 1],
             qpn=found.qpn,
         )
-        (row.laddr, row.lport), (row.raddr, row.rport) = found.local, found.remote
-        wanted = session.selection.wants(owner) if owner else bool(select([row], self._owner_tests))
-        return row, wanted and session.selection.wants_netns(netns or 0)
-
-
-def _role(found: Id, listeners: Iterable[tuple[str | None, int | None]]) -> str | None:
-    """An id that a listener gave birth to has the listener's port."""
-    address, port = found.local
-    if any(each[1] == port and each[0] in (address, *_ANY_ADDRESS) for each in listeners):
-        return "server"
-    return "client" if found.remote[0] else None

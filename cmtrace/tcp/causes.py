@@ -283,6 +283,7 @@ _OF_ENDINGS = [
         lambda o: o.error is not None and o.has("keepalive") and not o.has("unacked"),
         lambda c: f"keepalive probes went unanswered{c.silence}{drops.of_its_packets(c)}",
     ),
+    Rule("mtu_black_hole", lambda o: o.drop == "PKT_TOO_BIG", _unacknowledged),
     Rule("retransmit_timeout", lambda o: o.error is not None, _unacknowledged),
     Rule("never_accepted", _has("not_accepted"), _left_in_queue),
     Rule(

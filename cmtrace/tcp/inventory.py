@@ -23,7 +23,7 @@ from cmtrace.tcp.watched import Watched
 
 #: Holds the records of one request.
 RING_BYTES = 1 << 18
-_COUNTING_PERIOD_S, _COUNTING_SHARE = 0.9, 0.01
+_COUNTING_PERIOD_S, _COUNTING_SHARE = 0.9, 0.005
 
 
 class Lister(Tracer):

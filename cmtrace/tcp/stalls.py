@@ -34,7 +34,8 @@ class StallWatcher(Tracer):
 
     def _begin(self) -> Pass:
         state = self._walk.state
-        mode = "WATCHED" if state.watched else "HINDERED"
+        # A pass that was cut short has not counted them all.
+        mode = "WATCHED" if state.watched or self._rounds.is_under_way() else "HINDERED"
         state.watched = 0
         state.round += 1
         return Pass(self._walk, mode, partial(self._walk.request, WATCH))

@@ -117,5 +117,8 @@ class Rounds:
 
     def hurry(self) -> None:
         """Makes a whole new pass now."""
-        self._pass = None
         self._begin().advance()
+        self._pass = None
+
+    def is_under_way(self) -> bool:
+        return self._pass is not None

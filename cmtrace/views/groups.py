@@ -15,12 +15,10 @@ _OUTCOME = ("event", "ok", "cause", "errno", "count")
 
 
 class Figures:
-    __slots__ = ("accepts", "causes", "connects", "failed", "handshakes", "open", "stalled")
+    __slots__ = ("accepts", "causes", "connects", "failed", "handshakes")
 
     def __init__(self) -> None:
         self.connects = self.accepts = self.failed = 0
-        #: Now, where the others count from the start.
-        self.open = self.stalled = 0
         self.causes: defaultdict[str, int] = defaultdict(int)
         #: Made at the first success, which most groups of a scan never have.
         self.handshakes: Histogram | None = None
@@ -39,8 +37,6 @@ class Figures:
         self.connects += other.connects
         self.accepts += other.accepts
         self.failed += other.failed
-        self.open += other.open
-        self.stalled += other.stalled
         for cause, count in other.causes.items():
             self.causes[cause] += count
         if other.handshakes:
@@ -61,7 +57,6 @@ class Groups:
         self._recent: Counter[Key] = Counter()
         #: What first() has given since the counts last changed.
         self._ranked: dict[tuple[int, str], list[Key]] = {}
-        self._with_open: set[Key] = set()
 
     def __len__(self) -> int:
         return len(self._figures)
@@ -91,23 +86,6 @@ class Groups:
         if len(self._figures) > MAX_GROUPS:
             self._fold_smallest()
 
-    def set_open(self, sockets: Iterable[Event]) -> None:
-        """Replaces the counts of open connections. A group that has nothing else goes with them."""
-        self._ranked.clear()
-        for key in (self._with_open | {None}) & self._figures.keys():
-            figures = self._figures[key]
-            figures.open = figures.stalled = 0
-            if not figures.count():
-                del self._figures[key]
-        self._with_open.clear()
-        for socket in sockets:
-            self._with_open.add(key := self._key(socket))
-            figures = self._figures[key]
-            figures.open += socket.count
-            figures.stalled += 0 if socket.ok else socket.count
-        if len(self._figures) > MAX_GROUPS:
-            self._fold_smallest()
-
     def end_interval(self, now: float) -> None:
         if self._recent or self._intervals[-1][1]:
             self._ranked.clear()
@@ -125,20 +103,17 @@ class Groups:
         return self._recent[key] / seconds if seconds else 0.0
 
     def first(self, count: int, sort: str) -> list[Key]:
-        """The keys that rank highest. Ties go by the counts and then by key; None comes last."""
+        """The keys that rank highest. Ties go by count and then by key, and None comes last."""
         figures = self._figures
         measures: dict[str, Callable[[Key], int]] = {
             "rate": self._recent.__getitem__,
             "count": lambda key: figures[key].count(),
             "failed": lambda key: figures[key].failed,
             "p99": lambda key: figures[key].percentile(99),
-            "open": lambda key: figures[key].open,
-            "stalled": lambda key: figures[key].stalled,
         }
 
         def rank(key: Key) -> tuple[object, ...]:
-            ties = -figures[key].count(), -figures[key].open, in_order(key or ())
-            return key is None, -measures[sort](key), *ties
+            return key is None, -measures[sort](key), -figures[key].count(), in_order(key or ())
 
         if (count, sort) not in self._ranked:
             self._ranked[count, sort] = heapq.nsmallest(count, figures, key=rank)

@@ -2,8 +2,8 @@
 
 import heapq
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 
 from cmtrace.events import Event, Lost
@@ -11,11 +11,11 @@ from cmtrace.model.batch import Backlog, Batch, View
 from cmtrace.model.text import duration, endpoint, printable, process
 from cmtrace.views.groups import Figures, Groups
 from cmtrace.views.screen import Screen, Section
-from cmtrace.views.tables import cell, named
+from cmtrace.views.tables import Key, cell, in_order, key_getter, named
 
 GROUPINGS = (("comm", "port"), ("pid", "comm"), ("port",), ("cgroup",), ("container",))
 DEFAULT_BY = GROUPINGS[0]
-SORTS = ("rate", "count", "failed", "p99", "open", "stalled")
+SORTS = ("rate", "count", "failed", "p99")
 _KEYS = "q quit  p pause  s sort  g group  r reset"
 
 
@@ -28,11 +28,14 @@ def _is_shown(event: Event) -> bool:
     return event.event in ("connect", "accept") if event.ok else type(event) is not Lost
 
 
+def _commonest(causes: Mapping[str, int]) -> str:
+    return printable(max(causes, key=causes.__getitem__, default=""))
+
+
 def _cells(figures: Figures, rate: float) -> list[str]:
-    counts = (figures.connects, figures.accepts, figures.failed, figures.open, figures.stalled)
+    counts = (figures.connects, figures.accepts, figures.failed)
     times = (duration(ns) if ns else "-" for ns in map(figures.percentile, (50, 99)))
-    cause = max(figures.causes, key=figures.causes.__getitem__, default="")
-    return [f"{rate:,.1f}", *(f"{count:,}" for count in counts), *times, printable(cause)]
+    return [f"{rate:,.1f}", *(f"{count:,}" for count in counts), *times, _commonest(figures.causes)]
 
 
 class Top(View):
@@ -92,22 +95,26 @@ class Top(View):
 
     def _draw(self) -> None:
         by, sort, height = self._groupings[0], self._sorts[0], self._screen.height()
-        sockets = self._open_counts()
-        for grouping in (by, ()):
-            self._groups[grouping].set_open(sockets)
         total = self._groups[()].figures(())
-        cells = _cells(total, self._groups[()].rate(()))
-        rate, connects, accepts, failed, now_open, stalled, p50, p99, _ = cells
+        rate, connects, accepts, failed, p50, p99, _ = _cells(total, self._groups[()].rate(()))
         state = "PAUSED " if self._paused else ""
         lost = f", {self._lost:,} lost" if self._lost else ""
+        sockets = self._open_counts()
+        stalled = sum(each.count for each in sockets if not each.ok)
+        now = f"{sum(each.count for each in sockets):,} open, {stalled:,} stalled"
+        title = f"{state}cmtrace top: by {','.join(by)}, sorted by {sort}, since {self._since}"
         self._screen.draw(
             [
-                f"{state}cmtrace top: by {','.join(by)}, sorted by {sort}, since {self._since}",
+                f"{title}; {now}",
                 f"{rate}/s, {connects} connects, {accepts} accepts, {failed} failed{lost}; "
                 f"handshake p50 {p50}, p99 {p99}",
-                f"now {now_open} open, {stalled} stalled",
             ],
-            [self._table(by, sort, height), _causes(total), _queues(self._backlogs(), height)],
+            [
+                self._table(by, sort, height),
+                _causes(total),
+                _open(sockets, by, height),
+                _queues(self._backlogs(), height),
+            ],
             _KEYS,
         )
 
@@ -119,15 +126,36 @@ class Top(View):
             + _cells(groups.figures(key), groups.rate(key))
             for key in groups.first(min(length, height), sort)
         ]
-        numbers = ["rate/s", "connects", "accepts", "failed", "open", "stalled", "p50", "p99"]
-        columns = range(len(by), len(by) + len(numbers))
-        return Section([*by, *numbers, "top cause"], rows, columns, length)
+        headings = [*by, "rate/s", "connects", "accepts", "failed", "p50", "p99", "top cause"]
+        return Section(headings, rows, range(len(by), len(by) + 6), length)
 
 
 def _causes(total: Figures) -> Section:
     commonest = sorted(total.causes.items(), key=lambda pair: -pair[1])
     rows = [[printable(cause), f"{count:,}"] for cause, count in commonest]
     return Section(["failures by cause", "count"], rows, range(1, 2), len(rows))
+
+
+def _open(sockets: Sequence[Event], by: tuple[str, ...], height: int) -> Section:
+    """The groups with the most stalled connections, and then with the most open."""
+    key_of = key_getter(by)
+    counts: Counter[Key] = Counter()
+    stalls: defaultdict[Key, Counter[str]] = defaultdict(Counter)
+    for socket in sockets:
+        counts[key := key_of(socket)] += socket.count
+        if not socket.ok:
+            stalls[key][socket.cause or "unknown"] += socket.count
+    stalled = Counter({key: causes.total() for key, causes in stalls.items()})
+    first = heapq.nsmallest(
+        height, counts, key=lambda key: (-stalled[key], -counts[key], in_order(key or ()))
+    )
+    rows = [
+        [cell(named(by, key), field) for field in by]
+        + [f"{counts[key]:,}", f"{stalled[key]:,}", _commonest(stalls.get(key, {}))]
+        for key in first
+    ]
+    headings = [*by, "open", "stalled", "top cause"]
+    return Section(headings, rows, range(len(by), len(by) + 2), len(counts))
 
 
 def _queues(backlogs: Sequence[Backlog], height: int) -> Section:

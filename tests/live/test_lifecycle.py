@@ -1,5 +1,6 @@
 """Good connections: every event once, with its owner and its whole tuple."""
 
+import os
 import socket
 import time
 from collections import Counter
@@ -88,6 +89,8 @@ def test_mptcp_that_no_one_takes_has_no_accept(world):
 def test_the_owner_outlives_its_process(world):
     _, server = world.pair()
     world.far.firewall("input", "meta l4proto tcp drop")
+    world.client.begin(os._exit, 0)
+    os.waitid(os.P_PID, world.client.pid, os.WEXITED | os.WNOWAIT)
     world.client.kill()
     world.expect(["connect"], ["accept"])
     world.far.run("nft", "flush", "ruleset")

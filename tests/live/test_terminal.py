@@ -7,6 +7,8 @@ import subprocess
 import pytest
 
 from tests.live import loads
+from tests.live.networks import connected
+from tests.live.traffic import SMALL_BUFFER, write_until_timed_out
 from tests.live.world import PORT, SERVER, eventually
 from tests.program import CMTRACE, cmtrace
 
@@ -62,6 +64,17 @@ def test_top_and_its_keys(net, terminal):
     terminal.showing("16 failed")
     terminal.tmux("send-keys", "q")
     assert "sorted by" not in terminal.showing("status 0 icanon")
+
+
+def test_top_has_the_open_and_the_stalled(net, terminal):
+    listener = net.server.listen(SERVER[4], PORT)
+    pairs = [connected(net.client, SERVER[4], PORT, listener, [SMALL_BUFFER]) for _ in range(3)]
+    terminal.run("top", "--interval", "200ms", "--stall", "300ms", size=(80, 24))
+    terminal.showing("6 open, 0 stalled", "OPEN STALLED", "client 5432 3 0", "server 5432 3 0")
+    net.server.call(write_until_timed_out, pairs[0][1])
+    terminal.showing("6 open, 2 stalled", "client 5432 3 1 not_reading", "3 1 zero_window")
+    pairs[0][0].close()
+    terminal.showing("4 open, 0 stalled")
 
 
 def test_top_fits_a_small_terminal_and_follows_a_resize(net, terminal):

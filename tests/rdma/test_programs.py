@@ -1,13 +1,17 @@
 """Real programs and a real kernel consumer, from listen to close."""
 
+import json
 import os
+import signal
 import struct
+import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+import cmtrace
 from tests.rdma import fabric
 from tests.rdma.fabric import HERE, HERE_V6
 from tests.rdma.tracing import pick
@@ -60,6 +64,31 @@ def test_rping(trace, converse, port, address):
     assert all(pick(connect, *local, *remote))
     assert pick(connect, *local, *remote) == pick(accept, *remote, *local)
     assert connect["conn"] != accept["conn"]
+
+
+def test_sockets_lists_the_ids_that_rdma_shows(trace, spawn, port):
+    server = spawn(f"rping -s -P -a 0.0.0.0 -p {port}")
+    trace.wait(event="listen", port=port)
+    client = spawn(f"rping -c -a {HERE} -p {port}")
+    (connect,) = trace.wait(event="connect", port=port)
+    trace.wait(event="accept", port=port)
+    client.send_signal(signal.SIGSTOP)  # its pings would take the guest's one CPU
+
+    listed = cmtrace.sockets(proto="rdma", port=port)
+    shown = json.loads(subprocess.check_output(["rdma", "-j", "resource", "show", "cm_id"]))
+    theirs = [each for each in shown if each.get("pid") in (server.pid, client.pid)]
+    assert Counter((row.pid, row.state, row.qpn or 0) for row in listed) == Counter(
+        (each["pid"], each["state"], each.get("lqpn", 0)) for each in theirs
+    )
+    (ours,) = cmtrace.sockets(pid=client.pid)
+    assert (ours.proto, ours.role, ours.comm, ours.device) == (
+        "rdma",
+        "client",
+        "rping",
+        fabric.DEVICE,
+    )
+    assert (ours.lport, ours.qpn, ours.remote_qpn) == pick(connect, "lport", "qpn", "remote_qpn")
+    assert (ours.raddr, ours.rport, ours.peer_pid) == (HERE, port, server.pid)
 
 
 def test_ucmatose_with_a_wildcard_listener(trace, converse, port):

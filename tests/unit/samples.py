@@ -1,6 +1,6 @@
 """Made-up events and recordings, for what lies after the kernel."""
 
-from cmtrace.events import TYPES, format_time, make
+from cmtrace.events import TYPES, Socket, format_time, make
 from cmtrace.model.encoding import event_lines
 from cmtrace.recording.files import Files
 from cmtrace.recording.header import Header
@@ -15,7 +15,7 @@ SERVER |= {"role": "server", "pid": 812, "comm": "postgres", "conn": 2}
 def event(kind="connect", at=0.0, end=CLIENT, **fields):
     """`at` is in seconds from the start."""
     known = {"time": format_time(START_NS + round(at * 1e9)), "proto": "tcp", "port": 5432}
-    return make(TYPES[kind], **known | {"ok": True} | end | fields)
+    return make(TYPES.get(kind, Socket), **known | {"ok": True} | end | fields)
 
 
 def recording(path, events, host="here", run=None):

@@ -20,7 +20,7 @@ from cmtrace.tcp.outcome import OutcomeNames
 TYPES = open_object("tcp").types
 NOW_NS = 10**12
 DROPS = "NOT_SPECIFIED NO_SOCKET NETFILTER_DROP NEIGH_FAILED IP_RPFILTER TCP_MD5FAILURE XFRM_POLICY"
-DROPS += " TCP_INVALID_SYN TCP_RFC7323_TW_PAWS TC_INGRESS OF_A_LATER_KERNEL"
+DROPS += " TCP_INVALID_SYN TCP_RFC7323_TW_PAWS TC_INGRESS PKT_TOO_BIG OF_A_LATER_KERNEL"
 DROP_NUMBERS = {name: number for number, name in enumerate(DROPS.split(), 2)}
 OUTCOMES = OutcomeNames(TYPES, {number: name for name, number in DROP_NUMBERS.items()})
 
@@ -128,3 +128,13 @@ def failed(error, evidence="", drop=None, **sections):
 
 def ending(error, evidence="", drop=None, state="ESTABLISHED", more=(), **totals):
     return record("close", f"failed {evidence}", error, drop, state, totals=totals, **dict(more))
+
+
+def stalled(evidence, drop=None, kind="stall", error=None, more=(), **hindrance):
+    """For 3.2 s, with 3,500 bytes to send and 70,000 to read."""
+    sections = {"hindrance": {"stalled_ns": 32 * 10**8} | hindrance} | dict(more)
+    if kind == "close":
+        evidence, sections["totals"] = f"gave_up {evidence}", {"unacked_bytes": 3500}
+    else:
+        sections["queues"] = {"unacked_bytes": 500, "unsent_bytes": 3000, "unread_bytes": 70_000}
+    return record(kind, f"failed {evidence}", error, drop, "ESTABLISHED", **sections)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from cmtrace.events import FIELDS, TYPES
+from cmtrace.events import TYPES, Socket, columns
 from tests.guest import matrix
 
 ROOT = Path(__file__).parents[2]
@@ -17,8 +17,9 @@ def test_the_page_of_causes_is_up_to_date():
 
 
 def test_every_event_and_field_is_described():
-    pages = (ROOT / "docs/events.md").read_text() + (ROOT / "docs/rdma.md").read_text()
-    assert [name for name in (*TYPES, *FIELDS) if f"`{name}`" not in pages] == []
+    pages = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("events", "open", "rdma"))
+    fields = columns([*TYPES.values(), Socket])
+    assert [name for name in (*TYPES, *fields) if f"`{name}`" not in pages] == []
 
 
 def test_the_architecture_names_only_files_and_functions_that_exist():

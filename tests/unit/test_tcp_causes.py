@@ -27,6 +27,7 @@ from tests.unit.tcp_records import (
     listener,
     record,
     section,
+    stalled,
 )
 
 CLIENT, SERVER = ("192.0.2.1", 40000), ("192.0.2.2", 5432)
@@ -41,13 +42,14 @@ def path(arrives=None, leaves=False, to=SERVER, virtual=False, entries=(), xdp=(
     return {"follow": Path(routes, arrives, leaves, CLIENT, to, virtual, entries, xdp)}
 
 
-def left_by_server(error, evidence, state="ESTABLISHED"):
+def left_by_server(error, evidence, state="ESTABLISHED", signal=0):
     """Its testimony, of a moment before."""
     head = TYPES.struct("record").from_buffer_copy(
         ending(error, evidence, state=state).ljust(ctypes.sizeof(TYPES.struct("record")), b"\0")
     )
     outcome = OUTCOMES.read(bytes(head.id.outcome))
-    return {"testimony": lookups.Testimony(outcome, NGINX, 2, SERVER, CLIENT, NOW_NS - 1, 5)}
+    facts = NGINX, 2, SERVER, CLIENT, NOW_NS - 1, 5, signal
+    return {"testimony": lookups.Testimony(outcome, *facts)}
 
 
 def site(netns=2, **members):
@@ -71,6 +73,14 @@ LEAVING = THROUGH.replace("forward", "postrouting")
 SILENCE = {"silence": {"before_write_ns": 300 * 10**9}}
 FORGOT = "a NAT, firewall or balancer on the way forgot the connection"
 PEER = {"pid": 9, "netns": 2, "comm": b"nginx"}
+WAITED = {"answer_wait": {"waited_ns": 2 * 10**9}}
+LOSS = {"loss": {"sent": 200, "resent": 105}}
+UNACKED = "3,500 bytes went unacknowledged for 3.20 s"
+SHUT = "its window has been shut for 3.20 s, with 3,500 bytes waiting here"
+TAIL = {"missing_bytes": 2896, "bytes_beyond": 604}
+ONLY_TAIL = "only the short tail arrived, 604 bytes, and for 3.20 s not the 2,896 bytes before it"
+TOO_BIG = f"{DROPS['PKT_TOO_BIG'].meaning} (PKT_TOO_BIG); {DROPS['PKT_TOO_BIG'].check}"
+TOO_BIG = f"; this host dropped its packets on its way out: {TOO_BIG}".replace("ADDRESS", SERVER[0])
 RANGE = {"lowest": 32768, "highest": 60999}
 HOLDER = bytes(filled(TYPES.struct("owner"), {"pid": 9, "flags": 1})).replace(
     bytes(15) + b"\1", b"redis".ljust(15, b"\0") + b"\1"
@@ -269,7 +279,53 @@ CASES = [
      "closed with 1 byte unread, so the kernel reset the connection"),
     (ending(None, "linger"), "linger_abort", CAUSES["linger_abort"].meaning),
     (ending(None), "local_abort", CAUSES["local_abort"].meaning),
+    (ending("ETIMEDOUT", "unacked", "PKT_TOO_BIG", unacked_bytes=5), "mtu_black_hole",
+     f"5 bytes went unacknowledged after 0 retransmits{TOO_BIG}"),
 
+    (ending(None, "died oom_killed unread", more={"death": {"signal": 9}}, unread_bytes=5),
+     "process_died", "the process was killed by the OOM killer (SIGKILL) with the connection "
+     "open and 5 bytes unread"),
+    (ending("ECONNRESET", "reset_received"), "peer_reset",
+     "the peer (nginx, pid 9) was killed by signal 40, so its kernel reset the connection "
+     "(process_died)", left_by_server(None, "died unread", signal=40)),
+    (ending(None, "peer_died", more=WAITED), "process_died",
+     "the peer (nginx, pid 9) was killed by SIGSEGV (signal 11) with the connection in use, so "
+     "what it sent may be cut short", left_by_server(None, "died", signal=11)),
+    (ending(None, "unanswered peer_died", more=WAITED), "unanswered",
+     "the peer (nginx, pid 9) was killed by SIGKILL (signal 9) 2.00 s after the request, with no "
+     "answer (process_died)", left_by_server(None, "died", signal=9)),
+    (ending(None, "unanswered", more={"answer_wait": {"waited_ns": 4 * 10**6}}), "unanswered",
+     "the server closed just after the request, with no answer"),
+    (ending(None, "unanswered closed_locally linger", more=WAITED), "unanswered",
+     "the application waited 2.00 s for an answer, and gave up"),
+    (record("close", "lossy", **LOSS), "packet_loss", "105 of 200 segments (52%) were resent"),
+    (ending("EPIPE", "lossy reset_received unacked", state="CLOSE_WAIT", more=LOSS), "packet_loss",
+     "105 of 200 segments (52%) were resent, and the peer closed while data was still on its way"),
+
+    (stalled("zero_window"), "zero_window",
+     f"the peer is not reading: {SHUT}; {THERE} to see which process that is", AWAY),
+    (stalled("zero_window", kind="close", more={"peer": PEER}), "zero_window",
+     f"the peer (nginx, pid 9) is not reading: {SHUT} and 68K unread there; the application "
+     "gave up", {"tuple_holder": Holder("ESTABLISHED", unread_bytes=70_000)}),
+    (stalled("not_reading"), "not_reading",
+     "the application has left 68K unread for 3.20 s, so the peer can send no more"),
+    (stalled("no_ack", timeouts=3), "no_ack",
+     f"{UNACKED}, through 3 retransmissions; {THERE} to see if it arrives", AWAY),
+    (stalled("no_ack", kind="socket"), "no_ack",
+     f"{UNACKED}; run `cmtrace --port 5432` to see if this host drops it"),
+    (stalled("no_ack", "NETFILTER_DROP"), "firewall_drop",
+     f"{UNACKED}: netfilter discarded its packets on its way out"),
+    (stalled("hole short_tail", kind="close", error="ETIMEDOUT", **TAIL), "mtu_black_hole",
+     f"an MTU black hole is suspected: {ONLY_TAIL}; the kernel gave up"),
+    (stalled("no_ack", "PKT_TOO_BIG"), "mtu_black_hole", f"an MTU black hole: {UNACKED}{TOO_BIG}",
+     {"is_traced": True}),
+    (stalled("hole", **TAIL), "packet_loss",
+     "2,896 bytes from the peer went missing for 3.20 s, though what follows it has arrived"),
+    (stalled("half_closed died", kind="close", more={"leak": {"sockets": 40, "oldest_ns": 10**10}}),
+     "close_wait", "the peer closed 3.20 s ago, and the application had not; it holds 40 "
+     "connections of port 5432 in CLOSE_WAIT, the oldest for 10.00 s"),
+
+    (record("stall"), None, None),
     (record("connect"), None, None),
     (record("close", "closed_locally"), None, None),
 ]

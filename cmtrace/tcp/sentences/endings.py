@@ -1,14 +1,18 @@
 """Closes that look orderly to the kernel, and are not."""
 
-from cmtrace.model.text import duration, plural, process
-from cmtrace.tcp.case import Case, killing
+from cmtrace.model.text import duration, plural
+from cmtrace.session.owners import Owner
+from cmtrace.tcp.case import Case, killing, who
 from cmtrace.tcp.sentences import peers
+
+#: The kernel times a write in jiffies, of up to 10 ms.
+_TOO_SHORT_TO_TIME_NS = 20_000_000
 
 
 def died(c: Case) -> str:
-    event, death = c.event, killing(c.outcome, c.sections["death"].signal)
+    death = killing(c.outcome, c.sections["death"].signal)
     unread = f" and {c.amount('unread_bytes')} unread" if c.sections["totals"].unread_bytes else ""
-    return f"{process(event.comm, event.pid)}, {death} with the connection open{unread}"
+    return f"the process{who(Owner(c.event.pid, c.event.comm))} {death} with the connection open{unread}"
 
 
 def _of_dead_peer(c: Case) -> str:
@@ -21,8 +25,9 @@ def peer_died(c: Case) -> str:
 
 def unanswered(c: Case) -> str:
     waited_ns = c.sections["answer_wait"].waited_ns
-    # The kernel times a write in jiffies.
-    after = f"{duration(waited_ns)} after the request" if waited_ns else "just after the request"
+    after = (
+        f"{duration(waited_ns) if waited_ns > _TOO_SHORT_TO_TIME_NS else 'just'} after the request"
+    )
     if c.outcome.has("peer_died"):
         return f"{_of_dead_peer(c)} {after}, with no answer (process_died)"
     if c.outcome.has("closed_locally"):
