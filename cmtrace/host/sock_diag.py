@@ -24,8 +24,8 @@ _STATES = (
     "CLOSE_WAIT", "LAST_ACK", "LISTEN", "CLOSING", "NEW_SYN_RECV", "BOUND_INACTIVE",
 )  # fmt: skip
 _ALL_BUT_LISTEN = (1 << len(_STATES)) - 2 - _LISTEN
-#: The family, state, ports, addresses, receive queue and inode of an inet_diag_msg.
-_BRIEF = struct.Struct("!BB2xHH16s16s16x4s8x4s")
+#: The family, state, ports, addresses, queues and inode of an inet_diag_msg.
+_BRIEF = struct.Struct("!BB2xHH16s16s16x4s4s4x4s")
 
 # fmt: off
 _SocketId = c_struct(
@@ -64,6 +64,7 @@ class Socket(NamedTuple):
     #: 0 if no process has it: it is closed, or not accepted yet.
     inode: int
     unread_bytes: int = 0
+    bytes_to_send: int = 0
 
 
 def _parse(message: bytes) -> Listening:
@@ -102,9 +103,9 @@ _TEXTS = {
 
 
 def _socket(message: bytes) -> Socket:
-    family, state, lport, rport, laddr, raddr, unread, inode = _BRIEF.unpack_from(message)
+    family, state, lport, rport, laddr, raddr, unread, to_send, inode = _BRIEF.unpack_from(message)
     ends = _TEXTS[family][laddr], lport, _TEXTS[family][raddr], rport
-    return Socket(_STATES[state], *ends, netlink.number(inode), netlink.number(unread))
+    return Socket(_STATES[state], *ends, *map(netlink.number, (inode, unread, to_send)))
 
 
 def _filter(lports: range | None, raddr: str | None, rport: int | None) -> bytes:

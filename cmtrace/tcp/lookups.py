@@ -33,6 +33,7 @@ class Holder(NamedTuple):
     state: str
     owner: Owner = Owner()
     unread_bytes: int = 0
+    bytes_to_send: int = 0
 
 
 class Testimony(NamedTuple):
@@ -170,9 +171,10 @@ class Lookups:
 
     def _tuple_holder(self, netns: int, local: Endpoint, remote: Endpoint) -> Holder | None:
         found = self._namespaces.inside(netns, partial(sock_diag.lookup, local, remote))
-        return found and Holder(
-            found.state, self._socket_owner(netns, found.inode), found.unread_bytes
-        )
+        if not found:
+            return None
+        owner = self._socket_owner(netns, found.inode)
+        return Holder(found.state, owner, found.unread_bytes, found.bytes_to_send)
 
     def _overflowed_queue(self, netns: int, inode: int, port: int) -> Queue | None:
         def look() -> Queue | None:

@@ -6,7 +6,8 @@ from cmtrace.host.netlink import Endpoint
 from cmtrace.host.paths import Path
 from cmtrace.tcp.case import Case, Peer, killing
 from cmtrace.tcp.causes import rule_for
-from cmtrace.tcp.lookups import Testimony
+from cmtrace.tcp.lookups import Holder, Testimony
+from cmtrace.tcp.outcome import Outcome
 from cmtrace.tcp.translations import set_translation
 
 
@@ -97,6 +98,14 @@ def _take_testimony(case: Case, testimony: Testimony) -> None:
     set_translation(case.event, testimony.remote, testimony.local)
 
 
+def _other_side_of_stall(outcome: Outcome, peer: Holder) -> str | None:
+    if outcome.has("zero_window") and peer.unread_bytes:
+        return "not_reading"
+    if outcome.has("not_reading") and peer.bytes_to_send:
+        return "zero_window"
+    return "mtu_black_hole" if outcome.has("short_tail") and peer.state == "ESTABLISHED" else None
+
+
 def _of_connection(case: Case) -> None:
     event, outcome, lookups = case.event, case.outcome, case.lookups
     key = int(event.flow or "0", 16) * 2 + (event.role == "client")
@@ -120,6 +129,5 @@ def _of_connection(case: Case) -> None:
     # The one that does not read is whoever has the socket now, such as a forked worker.
     owners = (holder.owner, case.peer.owner)[:: 1 if outcome.has("zero_window") else -1]
     owner = next((each for each in owners if each.comm), holder.owner)
-    cause = "not_reading" if outcome.has("zero_window") and holder.unread_bytes else None
-    is_open = holder.state == "ESTABLISHED"
+    cause, is_open = _other_side_of_stall(outcome, holder), holder.state == "ESTABLISHED"
     case.peer = Peer(case.peer.netns, owner, cause, holder.unread_bytes, is_open)

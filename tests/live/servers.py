@@ -110,7 +110,8 @@ class Postgres(Server):
             "unix_socket_directories": "",
             "ssl": "on",
         }
-        settings |= {"ssl_cert_file": pem, "ssl_key_file": pem, "jit": "off", "log_min_messages": "panic"}
+        settings |= {"ssl_cert_file": pem, "ssl_key_file": pem, "jit": "off"}
+        settings["log_min_messages"] = "panic"
         words = [f"--{name}={value}" for name, value in settings.items()]
         super().__init__(
             namespace, port, *AS_NOBODY, postgres_program("postgres"), "-D", data, *words

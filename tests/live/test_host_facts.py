@@ -26,10 +26,10 @@ def shown_by_ss(namespace):
 
     found = set()
     for line in namespace.run("ss", "-Htne", "state", "connected").splitlines():
-        state, unread, _, local, remote, *rest = line.split()
+        state, unread, to_send, local, remote, *rest = line.split()
         (inode,) = [int(word[4:]) for word in rest if word.startswith("ino:")]
         name = {"ESTAB": "ESTABLISHED"}.get(state, state.replace("-", "_"))
-        found.add((name, *endpoint(local), *endpoint(remote), inode, int(unread)))
+        found.add((name, *endpoint(local), *endpoint(remote), inode, int(unread), int(to_send)))
     return found
 
 

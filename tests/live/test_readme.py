@@ -31,7 +31,7 @@ COMMANDS = {line.split()[0]: shlex.split(line) for line in LINES}
 def test_every_command_is_run_here():
     assert len(COMMANDS) == len(LINES)
     tested = {"demo", "--port", "--pid", "latency", "top", "record", "timeline", "serve", "doctor"}
-    assert COMMANDS.keys() == tested
+    assert COMMANDS.keys() == {*tested, "sockets"}
 
 
 @pytest.fixture
@@ -75,6 +75,12 @@ def test_pid(net, start):
     traffic(net)
     (line,) = [line for line in tracer.stop().splitlines() if "ECONNREFUSED" in line]
     assert f"{net.client.pid} " in line and f":{PORT} " in line
+
+
+def test_sockets(net):
+    client, _ = net.pair()
+    shown = cmtrace(*COMMANDS["sockets"]).stdout
+    assert shown.count(f":{client.port} ") == 2 and f"server, pid {net.server.pid}" in shown
 
 
 def test_latency(net, tmp_path):

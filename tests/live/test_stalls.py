@@ -86,6 +86,7 @@ def test_the_client_stops_reading(world, ip):
     assert_has(sender, cause="zero_window", peer_pid=world.client.pid, peer_cause="not_reading")
     assert_mentions(sender.detail, world.client, "not reading")
     assert_has(reader, cause="not_reading", pid=world.client.pid, peer_pid=world.server.pid)
+    assert reader.peer_cause == "zero_window"
     assert reader.unread_bytes == world.near.ss()[client.port, PORT]["recv_q"]
     assert reader.unread_bytes + sender.unsent_bytes + sender.unacked_bytes == written
 

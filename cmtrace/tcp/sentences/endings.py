@@ -12,7 +12,8 @@ _TOO_SHORT_TO_TIME_NS = 20_000_000
 def died(c: Case) -> str:
     death = killing(c.outcome, c.sections["death"].signal)
     unread = f" and {c.amount('unread_bytes')} unread" if c.sections["totals"].unread_bytes else ""
-    return f"the process{who(Owner(c.event.pid, c.event.comm))} {death} with the connection open{unread}"
+    process = f"the process{who(Owner(c.event.pid, c.event.comm))}"
+    return f"{process} {death} with the connection open{unread}"
 
 
 def _of_dead_peer(c: Case) -> str:
