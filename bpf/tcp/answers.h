@@ -8,6 +8,8 @@
 #define LONGEST_GOODBYE 48 /* bytes; enough for TLS's close_notify, or a QUIT within TLS */
 #define LONGEST_REQUEST 65536
 #define WRITES_OF_A_REQUEST 3
+#define FOREVER 0x7fffffffffffffff
+#define DELAYED_ACK_NS 20000000 /* half of the least by which Linux delays one */
 
 DEFINE_EVIDENCE(UNANSWERED, 43);
 DEFINE_EVIDENCE(LEFT_REQUEST, 44); /* a server closed, and had sent nothing since a request came */
@@ -23,7 +25,7 @@ INLINE u64 left_request_evidence(struct sock *sk)
 {
 	u32 unacknowledged = READ(TCP_SOCK(sk)->rcv_nxt) - READ(TCP_SOCK(sk)->rcv_wup);
 
-	return unacknowledged > LONGEST_GOODBYE ? EVIDENCE(LEFT_REQUEST) : 0;
+	return unacknowledged > LONGEST_GOODBYE && role_of(sk) == ROLE_SERVER ? EVIDENCE(LEFT_REQUEST) : 0;
 }
 
 /* For a client, at the first FIN, whose ACK will change the clocks. */
@@ -41,7 +43,9 @@ SUBPROGRAM int note_last_writer(u64 sk_address)
 		return 0;
 	/* Within one jiffy the order is not known. But an answer would have brought the ACK with it. */
 	conn->wrote_last = after_reading > 0 || (!after_reading && ack_ns > jiffies_to_ns(2));
-	conn->can_time_out = READ(file->f_flags) & O_NONBLOCK || READ(sk->sk_rcvtimeo) != ~0ull >> 1;
+	/* Where no walk has seen it wait, it is enough that its reads could time out. */
+	if (!conn->waiter && (READ(file->f_flags) & O_NONBLOCK || READ(sk->sk_rcvtimeo) != FOREVER))
+		conn->waiter = WAITER_SOMEBODY;
 	return 0;
 }
 
@@ -98,17 +102,24 @@ INLINE u64 judge_servers_close(const struct conn *conn, struct sock *sk, u64 sen
 	return 0;
 }
 
-/* For one that the client closed. A server that only listens closes at once, with the ACK of the
- * client's FIN. One that is stuck does not. */
-INLINE u64 judge_clients_close(const struct conn *conn, struct sock *sk, u64 sent, bool answered)
+/* Linux delays the ACK of a FIN, so that a server that is reading can close with it. An ACK that
+ * comes late and alone shows one that is stuck. One that comes at once shows nothing. */
+INLINE bool server_is_stuck(const struct conn *conn, struct sock *sk)
 {
-	bool server_stuck = conn->closer && !has_flag(sk, SOCK_DONE);
+	u64 rtt_ns = READ(TCP_SOCK(sk)->rtt_min.s[0].v) * 1000ull;
 
+	return conn->closer && !has_flag(sk, SOCK_DONE) &&
+	       ns_since(conn->fin_jiffies) >= rtt_ns + DELAYED_ACK_NS;
+}
+
+/* For one that the client closed. */
+INLINE bool client_gave_up(const struct conn *conn, struct sock *sk, u64 sent, bool answered)
+{
 	if (!sent || time_waited(conn, sk) < LONG_WAIT_NS)
-		return 0;
+		return false;
 	if (answered)
-		return conn->wrote_last && server_stuck && took_turns(sk, sent) ? EVIDENCE(UNANSWERED) : 0;
-	return (server_stuck || conn->can_time_out) && sent_one_request(sk, sent) ? EVIDENCE(UNANSWERED) : 0;
+		return conn->wrote_last && server_is_stuck(conn, sk) && took_turns(sk, sent);
+	return (conn->waiter == WAITER_SOMEBODY || server_is_stuck(conn, sk)) && sent_one_request(sk, sent);
 }
 
 /* Adds to the scratch's record, which is of a client's close that lost no data. */
@@ -117,14 +128,15 @@ SUBPROGRAM int judge_answer(u32 slot, u64 sk_address, u64 sent, u32 answered, u6
 	struct scratch *scratch = map_find(scratches, &slot);
 	struct sock *sk = (struct sock *)sk_address;
 	struct conn *conn = find_conn(sk);
+	u64 evidence = 0;
 
-	if (is_null(scratch) || !conn || !scratch)
+	/* MPTCP may answer on another subflow. */
+	if (is_null(scratch) || !conn || !scratch || is_subflow(sk))
 		return 0;
-
-	u64 evidence = conn->closer == CLOSER_REMOTE ?
-			       judge_servers_close(conn, sk, sent, answered, servers) :
-			       judge_clients_close(conn, sk, sent, answered);
-
+	if (conn->closer == CLOSER_REMOTE)
+		evidence = judge_servers_close(conn, sk, sent, answered, servers);
+	else if (client_gave_up(conn, sk, sent, answered))
+		evidence = EVIDENCE(UNANSWERED);
 	if (!evidence)
 		return 0;
 	scratch->record.id.outcome.evidence |= EVIDENCE(FAILED) | evidence;

@@ -11,6 +11,7 @@ DEFINE_EVIDENCE(PORT_SOUGHT, 5); /* it got as far as claiming a port */
 DEFINE_EVIDENCE(NO_PORT, 6);     /* it left the choice of port to the kernel, and got none */
 
 enum closer { CLOSER_NONE, CLOSER_LOCAL, CLOSER_REMOTE };
+enum waiter { WAITER_UNKNOWN, WAITER_NOBODY, WAITER_SOMEBODY };
 
 /* One end of a connection, or a listener. Flags are whole bytes, as an accept and a packet can
  * write to one entry at the same time. */
@@ -43,8 +44,8 @@ struct conn {
 	bool had_owner;
 	bool has_translation;
 	bool ended;      /* its close has been reported, though the kernel may still have the socket */
-	bool wrote_last; /* this and the next are as at the first FIN: see answers.h */
-	bool can_time_out;
+	bool wrote_last; /* as at the first FIN: see answers.h */
+	u8 waiter;       /* for its first answer */
 	u8 retries;     /* of a server's SYN-ACK */
 };
 

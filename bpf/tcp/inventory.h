@@ -121,6 +121,16 @@ INLINE void judge_hidden(struct record *record, struct sock *sk, int state)
 		record->id.outcome.evidence |= EVIDENCE(FAILED) | hindrance;
 }
 
+/* One lost SYN is common. */
+INLINE void judge_attempt(struct record *record, struct sock *sk)
+{
+	u32 retries = READ(TCP_SOCK(sk)->total_retrans);
+
+	ADD_SECTION(record, queues)->retransmits = retries;
+	if (retries > 1)
+		record->id.outcome.evidence |= EVIDENCE(FAILED);
+}
+
 INLINE bool is_still_stalled(const struct conn *conn, struct sock *sk, u64 now)
 {
 	return is_stalled(conn, now, false) && !has_moved_on(&conn->stall, sk);
@@ -174,6 +184,8 @@ SUBPROGRAM int list_socket(u32 slot, u64 sk_address, u64 now)
 			judge_hidden(record, sk, state);
 		else if (is_still_stalled(conn, sk, now))
 			describe_stall(slot, sk_address, false);
+	} else if (state == TCP_SYN_SENT) {
+		judge_attempt(record, sk);
 	}
 	return send_to_inventory(slot);
 }

@@ -84,7 +84,15 @@ struct sock {
 	struct socket *sk_socket;
 };
 typedef enum { SS_FREE } socket_state;
-struct socket { socket_state state; unsigned long flags; struct file *file; struct sock *sk; };
+struct wait_queue_head { struct list_head head; };
+struct socket_wq { struct wait_queue_head wait; };
+struct socket {
+	socket_state state;
+	unsigned long flags;
+	struct file *file;
+	struct sock *sk;
+	struct socket_wq wq;
+};
 struct socket_alloc { struct inode vfs_inode; };
 struct inet_sock { u16 inet_sport; };
 struct request_sock { u8 num_retrans; };
@@ -100,6 +108,8 @@ struct inet_connection_sock {
 struct inet_timewait_sock { u8 tw_substate; };
 struct tcp_sack_block { u32 start_seq; u32 end_seq; };
 struct tcp_options_received { u8 num_sacks; };
+struct minmax_sample { u32 v; };
+struct minmax { struct minmax_sample s[3]; };
 struct rb_root { void *rb_node; };
 struct tcp_sock {
 	u64 bytes_received;
@@ -135,6 +145,7 @@ struct tcp_sock {
 	u32 tsoffset;
 	u16 tcp_header_len;
 	struct { u64 time; } rcvq_space;
+	struct minmax rtt_min;
 	struct tcp_options_received rx_opt;
 	struct tcp_sack_block selective_acks[4];
 	struct tcp_sack_block recv_sack_cache[4];
@@ -194,11 +205,20 @@ INLINE struct sock *first_subflow(struct sock *mptcp)
 	return NULL;
 }
 
+INLINE bool is_subflow(struct sock *sk)
+{
+#if !defined(ENGINE_BCC) || defined(CONFIG_MPTCP)
+	if (FIELD_EXISTS(TCP_SOCK(sk)->is_mptcp))
+		return READ(TCP_SOCK(sk)->is_mptcp);
+#endif
+	return false;
+}
+
 /* The first subflow of the MPTCP connection that `sk` joined, or NULL. */
 INLINE struct sock *joined_subflow(struct sock *sk)
 {
 #ifndef ENGINE_BCC
-	if (FIELD_EXISTS(TCP_SOCK(sk)->is_mptcp) && READ(TCP_SOCK(sk)->is_mptcp)) {
+	if (is_subflow(sk)) {
 		struct mptcp_subflow_context *subflow = READ(CONNECTION_SOCK(sk)->icsk_ulp_data);
 		struct sock *first = first_subflow(READ(subflow->conn));
 

@@ -157,6 +157,14 @@ INLINE enum role role_of(struct sock *sk)
 	return READ(sk->sk_max_ack_backlog) ? ROLE_SERVER : ROLE_CLIENT;
 }
 
+/* Whether a thread sleeps on it, in a read or a poll, or it is in an epoll set. */
+INLINE bool is_waited_on(struct sock *sk)
+{
+	struct list_head *waiters = &READ(sk->sk_socket)->wq.wait.head;
+
+	return READ(waiters->next) != waiters;
+}
+
 INLINE bool accept_queue_full(struct sock *listener)
 {
 	return READ(listener->sk_ack_backlog) > READ(listener->sk_max_ack_backlog);

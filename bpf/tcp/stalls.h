@@ -196,6 +196,8 @@ SUBPROGRAM int watch_socket(u32 slot, u64 sk_address, u64 now)
 
 	if (!scratch || !is_past_handshake(state) || !is_in_table(sk, state))
 		return 0;
+	if (conn && conn->waiter != WAITER_SOMEBODY && awaits_first_answer(sk))
+		conn->waiter = is_waited_on(sk) ? WAITER_SOMEBODY : WAITER_NOBODY;
 	if (!(conn && conn->stall.evidence) && !is_held_up(sk, state, now))
 		return 0;
 	if (!conn)

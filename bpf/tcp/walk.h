@@ -12,7 +12,7 @@
 #define MOST_FOUND 1024
 
 enum walk_mode {
-	WALK_HINDERED, /* finds those that seem to be held up */
+	WALK_HINDERED, /* finds those that may be held up, or waiting for an answer */
 	WALK_WATCHED,  /* and also those that were when they were last seen */
 	WALK_ALL,
 };
@@ -46,14 +46,21 @@ INLINE bool is_past_handshake(int state)
 	return state == TCP_ESTABLISHED || state == TCP_CLOSE_WAIT || fin_queued(state);
 }
 
-/* Most sockets are idle, and show that in two words. */
+INLINE bool awaits_first_answer(struct sock *sk)
+{
+	return !READ(TCP_SOCK(sk)->data_segs_in) && READ(TCP_SOCK(sk)->data_segs_out) &&
+	       role_of(sk) == ROLE_CLIENT;
+}
+
+/* Most sockets are idle, and show that in three words. */
 INLINE bool needs_a_look(struct sock *sk, u32 mode)
 {
 	int state = state_of(sk);
 
 	if (!is_past_handshake(state))
 		return false;
-	if (state == TCP_CLOSE_WAIT || READ(sk->sk_wmem_queued) || READ(sk->sk_backlog.rmem_alloc.counter))
+	if (state == TCP_CLOSE_WAIT || READ(sk->sk_wmem_queued) ||
+	    READ(sk->sk_backlog.rmem_alloc.counter) || awaits_first_answer(sk))
 		return true;
 
 	struct conn *conn = mode == WALK_WATCHED ? find_conn(sk) : NULL;

@@ -223,6 +223,7 @@ _OF_STALLS = [
 _OF_SILENCES = [
     Rule("packet_loss", _has("hole"), stalls.hole),
     Rule("no_ack", _has("no_ack"), stalls.no_ack),
+    Rule("no_reply", lambda o: o.old_state == "SYN_SENT", stalls.no_reply),
 ]
 _LOSSY = Rule("packet_loss", _has("lossy"), endings.packet_loss)
 

@@ -201,6 +201,9 @@ class Actor:
     def begin(self, function, *arguments):
         self._pipe.send((function, [a.handle if isinstance(a, Socket) else a for a in arguments]))
 
+    def has_result(self):
+        return self._pipe.poll(0.02)
+
     def result(self, timeout=PATIENCE_S):
         assert self._pipe.poll(timeout), f"{self.comm} does not answer"
         value = self._pipe.recv()

@@ -91,6 +91,22 @@ def test_a_request_hangs(world, earlier, closer):
 
 
 @pytest.mark.native
+@pytest.mark.parametrize("waits", [True, False], ids=["waits", "sleeps"])
+def test_one_message_to_a_server_that_goes_on_reading(world, waits):
+    client, server = world.pair()
+    client.settimeout(TIME_OUT_S)
+    ask(client, server)
+    world.server.begin(close_at_the_end, server)
+    world.client.begin(*((read_until_timed_out, client) if waits else (time.sleep, TIME_OUT_S)))
+    while not world.client.has_result():
+        world.events()  # the tracer polls only while it is read
+    world.client.result()
+    client.close()
+    world.server.result()
+    closes(world, "unanswered" * waits, "")
+
+
+@pytest.mark.native
 def test_a_proxy_gives_up_with_a_reset(world):
     client, server = world.pair(4, [NO_LINGER])
     ask(client, server)

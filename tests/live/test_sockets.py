@@ -60,7 +60,7 @@ def test_it_agrees_with_ss(net, how, ip):
             told = theirs[ports]
             assert _AS_SS.get(row.state, row.state).replace("_", "-") == told["state"]
             assert [row.pid] == told["pids"] or not told["pids"]
-            assert row.ok and not row.cause
+            assert (row.ok and not row.cause) or row.state == "SYN_SENT"
             if row.state == "LISTEN":
                 assert (row.queued, row.backlog) == (told["recv_q"], told["send_q"]) == (1, 128)
             elif row.state == "ESTABLISHED":
@@ -123,6 +123,16 @@ def test_it_says_what_ails_each(net):
     assert_mentions(text.stdout, "zero_window", "unsent", "unread", "idle", "queue 0/128")
     assert "43 in trouble" in text.stderr
     assert len(rows_of(sockets(net, "--state", "close-wait", "--format", "json"))) == 40
+
+
+@native
+def test_a_connect_that_gets_no_answer(net):
+    net.far.firewall("input", "tcp dport 81 counter drop")
+    net.client.start_connect(SERVER[4], 81)
+    eventually(lambda: net.far.nft_count() > 2)
+    (row,) = cmtrace.sockets(pid=net.client.pid)
+    assert_has(row, state="SYN_SENT", ok=False, cause="no_reply")
+    assert 2 <= row.retransmits < net.far.nft_count()
 
 
 @native

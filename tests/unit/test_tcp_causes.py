@@ -324,6 +324,8 @@ CASES = [
     (stalled("half_closed died", kind="close", more={"leak": {"sockets": 40, "oldest_ns": 10**10}}),
      "close_wait", "the peer closed 3.20 s ago, and the application had not; it holds 40 "
      "connections of port 5432 in CLOSE_WAIT, the oldest for 10.00 s"),
+    (record("socket", "failed", state="SYN_SENT", queues={"retransmits": 2}), "no_reply",
+     "no answer to 3 SYNs so far; run `cmtrace --port 5432` to see why"),
 
     (record("stall"), None, None),
     (record("connect"), None, None),

@@ -60,6 +60,11 @@ def no_ack(c: Case) -> str:
     return f"{_unacknowledged(c)}{tries}{mtu * facts.only_small_passed}; {lead}"
 
 
+def no_reply(c: Case) -> str:
+    syns = plural(c.sections["queues"].retransmits + 1, "SYN")
+    return f"no answer to {syns} so far; run `cmtrace --port {c.event.port}` to see why"
+
+
 def hole(c: Case) -> str:
     return f"{_missing(c)}, though what follows it has arrived{drops.of_its_packets(c)}"
 
