@@ -23,9 +23,13 @@ DEFINE_SECTION(answer_wait, 24);
 /* What a client cannot see of a server that closes at once: the size of what it had last read. */
 INLINE u64 left_request_evidence(struct sock *sk)
 {
-	u32 unacknowledged = READ(TCP_SOCK(sk)->rcv_nxt) - READ(TCP_SOCK(sk)->rcv_wup);
+	struct tcp_sock *tcp = TCP_SOCK(sk);
+	u32 unacknowledged = READ(tcp->rcv_nxt) - READ(tcp->rcv_wup);
 
-	return unacknowledged > LONGEST_GOODBYE && role_of(sk) == ROLE_SERVER ? EVIDENCE(LEFT_REQUEST) : 0;
+	if (unacknowledged <= LONGEST_GOODBYE || role_of(sk) != ROLE_SERVER)
+		return 0;
+	/* A corked answer leaves only with the FIN. */
+	return READ(tcp->write_seq) == READ(tcp->snd_nxt) ? EVIDENCE(LEFT_REQUEST) : 0;
 }
 
 /* For a client, at the first FIN, whose ACK will change the clocks. */
@@ -55,8 +59,9 @@ INLINE bool sent_one_request(struct sock *sk, u64 bytes)
 	struct tcp_sock *tcp = TCP_SOCK(sk);
 	u32 segments = READ(tcp->data_segs_out) - READ(tcp->total_retrans);
 	u32 after_opening = READ(tcp->lsndtime) - READ(CONNECTION_SOCK(sk)->icsk_ack.lrcvtime);
+	u32 full_segments = bytes / (READ(tcp->mss_cache) ?: 1);
 
-	if (bytes > LONGEST_REQUEST || segments > bytes / (READ(tcp->mss_cache) ?: 1) + WRITES_OF_A_REQUEST)
+	if (bytes > LONGEST_REQUEST || segments > full_segments + WRITES_OF_A_REQUEST)
 		return false;
 	return segments <= 1 || jiffies_to_ns(after_opening) < BRIEF_NS;
 }
@@ -78,28 +83,29 @@ INLINE u64 time_waited(const struct conn *conn, struct sock *sk)
 
 /* For a client's connection that the server closed. `servers` is the evidence that the server's end
  * left, if that is on this kernel. */
-INLINE u64 judge_servers_close(const struct conn *conn, struct sock *sk, u64 sent, bool answered,
-			       u64 servers)
+INLINE bool server_left_it(const struct conn *conn, struct sock *sk, u64 sent, bool answered,
+			   u64 servers)
 {
-	struct tcp_sock *tcp = TCP_SOCK(sk);
-	u64 waited_ns = time_waited(conn, sk);
+	bool died = servers & EVIDENCE(DIED);
 
-	if (servers & EVIDENCE(DIED)) {
-		if (sent && (!answered || conn->wrote_last || servers & EVIDENCE(LEFT_REQUEST)))
-			return EVIDENCE(PEER_DIED) | EVIDENCE(UNANSWERED);
-
-		u32 silence = conn->fin_jiffies - READ(CONNECTION_SOCK(sk)->icsk_ack.lrcvtime);
-
-		return jiffies_to_ns(silence) < SETTINGS.tcp.stall_ns ? EVIDENCE(PEER_DIED) : 0;
-	}
 	/* A read that finds the end of the stream takes the FIN. One who expects nothing makes none. */
-	if (!sent || READ(tcp->copied_seq) != READ(tcp->rcv_nxt))
-		return 0;
+	if (!sent || (!died && READ(TCP_SOCK(sk)->copied_seq) != READ(TCP_SOCK(sk)->rcv_nxt)))
+		return false;
 	if (!answered)
-		return sent_one_request(sk, sent) ? EVIDENCE(UNANSWERED) : 0;
-	if (servers & EVIDENCE(LEFT_REQUEST) || (conn->wrote_last && waited_ns >= BRIEF_NS))
-		return took_turns(sk, sent) ? EVIDENCE(UNANSWERED) : 0;
-	return 0;
+		return sent_one_request(sk, sent);
+
+	/* A server closes at once after a goodbye. */
+	bool waited = conn->wrote_last && (died || time_waited(conn, sk) >= BRIEF_NS);
+
+	return (waited || servers & EVIDENCE(LEFT_REQUEST)) && took_turns(sk, sent);
+}
+
+/* At the first FIN. The death of its server costs an idle connection nothing. */
+INLINE bool was_in_use(const struct conn *conn, struct sock *sk)
+{
+	u32 since_received = conn->fin_jiffies - READ(CONNECTION_SOCK(sk)->icsk_ack.lrcvtime);
+
+	return shorter(jiffies_to_ns(since_received), time_waited(conn, sk)) < SETTINGS.tcp.stall_ns;
 }
 
 /* Linux delays the ACK of a FIN, so that a server that is reading can close with it. An ACK that
@@ -119,7 +125,8 @@ INLINE bool client_gave_up(const struct conn *conn, struct sock *sk, u64 sent, b
 		return false;
 	if (answered)
 		return conn->wrote_last && server_is_stuck(conn, sk) && took_turns(sk, sent);
-	return (conn->waiter == WAITER_SOMEBODY || server_is_stuck(conn, sk)) && sent_one_request(sk, sent);
+	return sent_one_request(sk, sent) &&
+	       (conn->waiter == WAITER_SOMEBODY || server_is_stuck(conn, sk));
 }
 
 /* Adds to the scratch's record, which is of a client's close that lost no data. */
@@ -131,12 +138,13 @@ SUBPROGRAM int judge_answer(u32 slot, u64 sk_address, u64 sent, u32 answered, u6
 	u64 evidence = 0;
 
 	/* MPTCP may answer on another subflow. */
-	if (is_null(scratch) || !conn || !scratch || is_subflow(sk))
+	if (is_null(scratch) || !conn || !scratch || !conn->fin_jiffies || is_subflow(sk))
 		return 0;
-	if (conn->closer == CLOSER_REMOTE)
-		evidence = judge_servers_close(conn, sk, sent, answered, servers);
-	else if (client_gave_up(conn, sk, sent, answered))
+	if (conn->closer == CLOSER_REMOTE ? server_left_it(conn, sk, sent, answered, servers) :
+					    client_gave_up(conn, sk, sent, answered))
 		evidence = EVIDENCE(UNANSWERED);
+	if (servers & EVIDENCE(DIED) && (evidence || was_in_use(conn, sk)))
+		evidence |= EVIDENCE(PEER_DIED);
 	if (!evidence)
 		return 0;
 	scratch->record.id.outcome.evidence |= EVIDENCE(FAILED) | evidence;

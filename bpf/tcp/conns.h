@@ -31,7 +31,7 @@ struct conn {
 	u32 inode;
 	u32 data_segments_at_close;
 	u32 opened_jiffies; /* far cheaper to read than the clock; 0 if it is not known */
-	u32 fin_jiffies;    /* when the first FIN was sent or received */
+	u32 fin_jiffies;    /* when a client left ESTABLISHED, if that was seen */
 	u16 old_port;   /* what a client's last connection left in inet_sport */
 	u8 closer;      /* the end that sent the first FIN */
 	u8 role;

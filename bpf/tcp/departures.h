@@ -43,8 +43,9 @@ INLINE u64 death_evidence(void)
 		return 0;
 
 	struct signal_struct *process = READ(task->signal);
+	bool for_memory = signal == KILL_SIGNAL && READ(process->oom_mm);
 
-	return EVIDENCE(DIED) | (signal == KILL_SIGNAL && READ(process->oom_mm) ? EVIDENCE(OOM_KILLED) : 0);
+	return EVIDENCE(DIED) | (for_memory ? EVIDENCE(OOM_KILLED) : 0);
 }
 
 /* The process that died may be a worker to which the owner had passed the socket. The filters let
@@ -78,7 +79,8 @@ INLINE bool closing_gives_up(struct sock *sk, u64 hindrance)
 
 	if (hindrance & EVIDENCE(ZERO_WINDOW))
 		return READ(socket->flags) >> SOCK_NOSPACE & 1;
-	return hindrance & (EVIDENCE(NO_ACK) | EVIDENCE(HOLE)) && READ(sk->sk_shutdown) == SHUTDOWN_MASK;
+	return hindrance & (EVIDENCE(NO_ACK) | EVIDENCE(HOLE)) &&
+	       READ(sk->sk_shutdown) == SHUTDOWN_MASK;
 }
 
 /* Whether a stall is why the socket leaves the state `old`. */
@@ -98,8 +100,9 @@ SUBPROGRAM int ends_in_stall(u64 sk_address, u32 old, u32 departing)
 	if (hindrance & EVIDENCE(HALF_CLOSED))
 		return is_stalled(conn, now, false);
 	if (error == ETIMEDOUT && hindrance & (EVIDENCE(ZERO_WINDOW) | EVIDENCE(SHORT_TAIL))) {
-		/* The kernel has emptied its queue, and so started one of the clocks again. */
-		conn->stall.since_ns = shorter(conn->stall.since_ns, READ(TCP_SOCK(sk)->delivered_mstamp) * 1000);
+		/* Unless it was being watched, all that is left of its clocks is the last delivery. */
+		if (conn->stall.seen_ns == now)
+			conn->stall.since_ns = READ(TCP_SOCK(sk)->delivered_mstamp) * 1000;
 		return true;
 	}
 	if (error || now - conn->stall.since_ns < LONG_WAIT_NS)
@@ -114,7 +117,8 @@ INLINE u64 trouble_evidence(struct conn *conn, struct sock *sk, int old, int new
 	bool departing = is_departure(sk, old, new);
 	u64 evidence = departing ? death_evidence() : 0;
 
-	if ((departing || new == TCP_CLOSE) && !is_brief(conn) && ends_in_stall((u64)sk, old, departing))
+	if ((departing || new == TCP_CLOSE) && !is_brief(conn) &&
+	    ends_in_stall((u64)sk, old, departing))
 		evidence |= EVIDENCE(GAVE_UP) | conn->stall.evidence;
 	return evidence;
 }

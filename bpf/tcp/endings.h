@@ -2,10 +2,7 @@
  * as its application leaves, if that is a failure already. */
 #pragma once
 #include "answers.h"
-
-/* A connection is lossy if so many segments, and one in so many, were lost. */
-#define LOSSY_SEGMENTS 5
-#define LOSSY_ONE_IN 20
+#include "losses.h"
 
 DEFINE_EVIDENCE(ORPHANED, 2); /* no application was there to get the errno */
 DEFINE_EVIDENCE(CLOSED_LOCALLY, 15);
@@ -32,15 +29,6 @@ struct silence {
 	u64 before_write_ns;
 };
 DEFINE_SECTION(silence, 18);
-
-/* In segments. A receiver knows only how many came out of order. */
-struct loss {
-	u32 sent;
-	u32 resent;
-	u32 received;
-	u32 out_of_order;
-};
-DEFINE_SECTION(loss, 26);
 
 /* What an end that fails leaves for the other end's event: see testimonies.h. */
 struct testimony {
@@ -71,11 +59,13 @@ INLINE void note_closer(struct conn *conn, struct sock *sk, int old, int new)
 {
 	if (new == TCP_FIN_WAIT1 && READ(sk->sk_shutdown) & RCV_SHUTDOWN)
 		conn->data_segments_at_close = READ(TCP_SOCK(sk)->data_segs_in) + 1; /* never 0 */
-	if (conn->closer || new == TCP_ESTABLISHED)
+	if (conn->role == ROLE_CLIENT && old == TCP_ESTABLISHED) {
+		conn->fin_jiffies = bpf_jiffies64();
+		if (!is_brief(conn))
+			note_last_writer((u64)sk);
+	}
+	if (conn->closer)
 		return;
-	conn->fin_jiffies = bpf_jiffies64();
-	if (conn->role == ROLE_CLIENT && old == TCP_ESTABLISHED && !is_brief(conn))
-		note_last_writer((u64)sk);
 	if (old == TCP_CLOSE_WAIT || old == TCP_LAST_ACK || new == TCP_CLOSE_WAIT)
 		conn->closer = CLOSER_REMOTE;
 	else if (fin_queued(old) || new == TCP_FIN_WAIT1)
@@ -104,42 +94,6 @@ INLINE void read_totals(struct totals *totals, struct sock *sk, int old, bool fi
 	u32 since_sent = now - (unacked > 0 ? READ(tcp->rcv_tstamp) : READ(tcp->lsndtime));
 
 	totals->idle_ns = jiffies_to_ns(since_received < since_sent ? since_received : since_sent);
-}
-
-/* A segment that the peer says it got twice was not lost, and one that has not got through yet may
- * be an outage's. */
-INLINE u64 loss_evidence(const struct totals *totals, struct sock *sk)
-{
-	struct tcp_sock *tcp = TCP_SOCK(sk);
-
-	if (totals->retransmits < LOSSY_SEGMENTS)
-		return 0;
-
-	s64 lost = (s64)totals->retransmits - READ(tcp->dsack_dups) -
-		   READ(CONNECTION_SOCK(sk)->icsk_retransmits);
-
-	return lost >= LOSSY_SEGMENTS && READ(tcp->bytes_retrans) &&
-	       lost * LOSSY_ONE_IN >= READ(tcp->data_segs_out) ? EVIDENCE(LOSSY) : 0;
-}
-
-/* Segments can also overtake one another, so this only tells why data came late. */
-INLINE u64 disorder_evidence(struct sock *sk)
-{
-	u64 out_of_order = READ(TCP_SOCK(sk)->rcv_ooopack);
-
-	return out_of_order >= LOSSY_SEGMENTS &&
-	       out_of_order * LOSSY_ONE_IN >= READ(TCP_SOCK(sk)->data_segs_in) ? EVIDENCE(LOSSY) : 0;
-}
-
-INLINE void add_loss(struct record *record, struct sock *sk)
-{
-	struct tcp_sock *tcp = TCP_SOCK(sk);
-	struct loss *loss = ADD_SECTION(record, loss);
-
-	loss->sent = READ(tcp->data_segs_out);
-	loss->resent = READ(tcp->total_retrans);
-	loss->received = READ(tcp->data_segs_in);
-	loss->out_of_order = READ(tcp->rcv_ooopack);
 }
 
 /* Whether this end cut the connection short, given that the socket has no error. */
@@ -175,7 +129,7 @@ INLINE bool judge_ending(struct outcome *outcome, struct totals *totals, const s
 	int error = READ(sk->sk_err);
 
 	read_totals(totals, sk, old, fin_received);
-	outcome->evidence |= loss_evidence(totals, sk);
+	outcome->evidence |= loss_evidence(sk, totals->retransmits);
 	if (outcome->evidence & (EVIDENCE(DIED) | EVIDENCE(GAVE_UP)))
 		outcome->evidence |= EVIDENCE(FAILED);
 	if (new != TCP_CLOSE || (!error && !aborted(sk, old, fin_received, orphaned)))
@@ -230,7 +184,6 @@ INLINE bool report_close(struct record *record, struct conn *conn, struct sock *
 			 u64 trouble, u64 now)
 {
 	struct outcome *outcome = &record->id.outcome;
-	u64 lost_data = EVIDENCE(UNREAD) | EVIDENCE(UNACKED);
 
 	start_record(record, conn, KIND_CLOSE, now);
 	record->elapsed_ns = since(conn->opened_ns, now);
@@ -240,6 +193,8 @@ INLINE bool report_close(struct record *record, struct conn *conn, struct sock *
 
 	struct totals *totals = ADD_SECTION(record, totals);
 	bool failed = judge_ending(outcome, totals, conn, sk, old, new);
+	bool lost_nothing = !trouble && !outcome->error &&
+			    !(outcome->evidence & (EVIDENCE(UNREAD) | EVIDENCE(UNACKED)));
 
 	if (trouble & EVIDENCE(DIED))
 		describe_death(slot_of(record));
@@ -247,7 +202,7 @@ INLINE bool report_close(struct record *record, struct conn *conn, struct sock *
 		describe_stall(slot_of(record), (u64)sk, false);
 	else if (outcome->error && !(outcome->evidence & EVIDENCE(LATE_DATA)))
 		add_path_evidence(record, sk, totals->idle_ns);
-	else if (conn->role == ROLE_CLIENT && !trouble && !outcome->error && !(outcome->evidence & lost_data))
+	else if (conn->role == ROLE_CLIENT && lost_nothing)
 		add_answer_evidence(record, conn, sk, totals);
 	if (outcome->evidence & EVIDENCE(LOSSY))
 		add_loss(record, sk);

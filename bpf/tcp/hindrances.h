@@ -45,7 +45,8 @@ INLINE struct hole find_hole(struct sock *sk, bool sending)
 
 	u32 start = sending ? READ(tcp->recv_sack_cache[3].start_seq) :
 			      READ(tcp->selective_acks[0].start_seq);
-	u32 end = sending ? READ(tcp->recv_sack_cache[3].end_seq) : READ(tcp->selective_acks[0].end_seq);
+	u32 end = sending ? READ(tcp->recv_sack_cache[3].end_seq) :
+			    READ(tcp->selective_acks[0].end_seq);
 	s32 missing = start - (sending ? READ(tcp->snd_una) : READ(tcp->rcv_nxt));
 
 	return missing > 0 && start ? (struct hole){ missing, end - start } : (struct hole){};
@@ -98,7 +99,9 @@ SUBPROGRAM u64 find_hindrance(u64 sk_address, u32 state)
 		return 0;
 	if (READ(tcp->rcv_nxt) != READ(tcp->copied_seq) && has_no_room(sk))
 		return EVIDENCE(NOT_READING);
-	return READ(tcp->out_of_order_queue.rb_node) ? EVIDENCE(HOLE) | short_tail_evidence(sk, false) : 0;
+	if (READ(tcp->out_of_order_queue.rb_node))
+		return EVIDENCE(HOLE) | short_tail_evidence(sk, false);
+	return 0;
 }
 
 INLINE u64 shorter(u64 a_ns, u64 b_ns)

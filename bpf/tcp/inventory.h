@@ -106,7 +106,7 @@ SUBPROGRAM int add_figures(u32 slot, u64 sk_address, u32 state)
 
 	*ADD_SECTION(record, vitals) =
 		(struct vitals){ age_ns, READ(TCP_SOCK(sk)->mss_cache), READ(TCP_SOCK(sk)->snd_cwnd) };
-	record->id.outcome.evidence |= loss_evidence(totals, sk);
+	record->id.outcome.evidence |= loss_evidence(sk, totals->retransmits);
 	if (record->id.outcome.evidence & EVIDENCE(LOSSY))
 		add_loss(record, sk);
 	return 0;
@@ -223,5 +223,8 @@ SUBPROGRAM int count_socket(u32 slot, u64 sk_address, u64 now)
 	return 0;
 }
 
-ON_REQUEST(list, WITH_RECORDS(0, FOR_FOUND_SOCKETS(list_socket(slot_of(record), sk, bpf_ktime_get_ns()))))
-ON_REQUEST(count, WITH_RECORDS(0, FOR_FOUND_SOCKETS(count_socket(slot_of(record), sk, bpf_ktime_get_ns()))))
+#define TAKE_FOUND_SOCKETS(take) \
+	WITH_RECORDS(0, FOR_FOUND_SOCKETS(take(slot_of(record), sk, bpf_ktime_get_ns())))
+
+ON_REQUEST(list, TAKE_FOUND_SOCKETS(list_socket))
+ON_REQUEST(count, TAKE_FOUND_SOCKETS(count_socket))

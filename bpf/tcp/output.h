@@ -129,7 +129,8 @@ INLINE void send_on(struct scratch *scratch)
 		return;
 
 	complete_record(record);
-	if (record->peer.netns && (id->outcome.evidence & ANY_PROBLEM || id->outcome.kind == KIND_STALL))
+	if (record->peer.netns &&
+	    (id->outcome.evidence & ANY_PROBLEM || id->outcome.kind == KIND_STALL))
 		*ADD_SECTION(record, peer) = record->peer;
 	if (record->length >= ALL_SECTIONS_BYTES) {
 		COUNT(lost);

@@ -167,10 +167,10 @@ INLINE u64 advance_open(struct record *record, struct conn *conn, struct sock *s
 	if (!trouble && new != TCP_CLOSE)
 		return left;
 	conn->ended = true;
+	now = now ?: bpf_ktime_get_ns();
 
-	bool failed = kind_wanted(KIND_CLOSE) ?
-			      report_close(record, conn, sk, old, new, trouble, now ?: bpf_ktime_get_ns()) :
-			      may_have_failed(sk, old);
+	bool failed = kind_wanted(KIND_CLOSE) ? report_close(record, conn, sk, old, new, trouble, now) :
+						may_have_failed(sk, old);
 
 	return trouble | left | (failed ? MAY_HAVE_FAILED : 0);
 }
@@ -261,7 +261,7 @@ INLINE void on_state_change(struct record *record, struct sock *sk, int old, int
 	bool born = cloned || new == TCP_SYN_SENT || new == TCP_LISTEN;
 	struct conn *conn = find_own_conn(sk, cloned ? TCP_CLOSE : old);
 
-	/* Only the opening and the end of a hidden socket can matter to another. */
+	/* Only a hidden socket's opening, its end and its owner's death can matter to another. */
 	if (!conn && !born && new != TCP_ESTABLISHED && new != TCP_CLOSE && hidden_by_ports(sk) &&
 	    !(new == TCP_FIN_WAIT1 && death_evidence()))
 		return;

@@ -10,6 +10,8 @@
 /* Without subprograms the verifier goes through the whole of each step. */
 #define WALK_STEPS (HAS_SUBPROGRAMS ? 1024 : 16)
 #define MOST_FOUND 1024
+/* From one reading of buckets. A socket that is freed under the walk may lead it round in a circle. */
+#define MOST_LINKS (1 << 18)
 
 enum walk_mode {
 	WALK_HINDERED, /* finds those that may be held up, or waiting for an answer */
@@ -29,6 +31,7 @@ struct walk {
 	u32 round;   /* Python raises it as it starts to look for stalls again */
 	u32 watched; /* how many sockets have been left with a hindrance, in this round */
 	u32 steps_left;
+	u32 links_left;
 	u64 heads[BUCKETS_AT_ONCE];
 	u64 links[BUCKETS_AT_ONCE * 2];
 	struct sock *sockets[MOST_FOUND];
@@ -80,6 +83,7 @@ INLINE void read_buckets(struct walk *walk)
 		chains += ~walk->heads[i] & 1;
 	}
 	walk->chains = chains;
+	walk->links_left = MOST_LINKS;
 }
 
 /* Gives whether there is more to do. It starts on no buckets that it is unlikely to finish. */
@@ -103,6 +107,8 @@ SUBPROGRAM int take_walk_step(void)
 	*link = READ(*(u64 *)*link);
 	if (!*link || !is_link(*link))
 		walk->chains--;
+	if (!--walk->links_left)
+		walk->chains = 0;
 	if (walk->mode == WALK_ALL || needs_a_look(sk, walk->mode))
 		walk->sockets[walk->found++ % MOST_FOUND] = sk;
 	return true;

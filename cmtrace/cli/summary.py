@@ -47,6 +47,7 @@ def summary(
     sums = values.parse_list("sum", parse, sums)
     if both := [field for field in sums if field in by]:
         raise BadValue(f"{both[0]!r} is in --by too: leave it out of one", "sum")
-    layout = Layout(by, request.format, parse_sort(sort, ("count", *by, *sums)), limit, sums=sums)
+    column, has_closes = parse_sort(sort, ("count", *by, *sums)), "close" in request.filters.events
+    layout = Layout(by, request.format, column, limit, sums=sums, has_closes=has_closes)
     request, intervals = request.counted_in_kernel((*by, *sums)), bool(request.interval_ns)
     run(request, lambda _: Tables(Output(request.output), layout, Summary, intervals))

@@ -1,29 +1,25 @@
-"""The TCP sockets that are open now: each of them, or their counts. See bpf/tcp/inventory.h."""
+"""The TCP sockets that are open now, as rows of `sockets`. See bpf/tcp/inventory.h."""
 
 from collections.abc import Callable
-from functools import partial
 
 from cmtrace.events import Event, Socket
 from cmtrace.host import sock_diag
 from cmtrace.loader.btf import Btf, unpacker
 from cmtrace.loader.ring import Ring
-from cmtrace.model.batch import Batch
 from cmtrace.model.matching import select
 from cmtrace.session.owners import Owner
 from cmtrace.session.session import Session
 from cmtrace.session.tracer import Tracer
-from cmtrace.tcp import counts
 from cmtrace.tcp.case import Peer
 from cmtrace.tcp.causes import full_accept_queue
 from cmtrace.tcp.decode import TcpDecoder
-from cmtrace.tcp.hooks import COUNT, LIST
+from cmtrace.tcp.hooks import LIST
 from cmtrace.tcp.translations import set_translation
-from cmtrace.tcp.walk import Pass, Rounds, Walk
+from cmtrace.tcp.walk import Pass, Walk
 from cmtrace.tcp.watched import Watched
 
 #: Holds the records of one request.
 RING_BYTES = 1 << 18
-_COUNTING_PERIOD_S, _COUNTING_SHARE = 0.9, 0.005
 
 
 class Lister(Tracer):
@@ -46,7 +42,7 @@ class Lister(Tracer):
         self._hidden, self._by_address = 1 << bits["HIDDEN"], 1 << bits["HIDDEN_BY_ADDRESS"]
         self._client = types.enum("role")["CLIENT"]
         self._address_tests = session.filters.but(netns=()).tests("address")
-        watched.subscribe(lambda listener: None)
+        watched.subscribe(lambda listener: None)  # only then does it keep its list
 
     def sockets(self) -> list[Event]:
         self._judge()
@@ -122,31 +118,3 @@ def _introduce(event: Event, other: Event) -> None:
 def _as_peer(other: Event) -> Peer:
     unread_bytes = getattr(other, "unread_bytes", 0) or 0
     return Peer(other.netns or 0, Owner(other.pid, other.comm), other.cause, unread_bytes, True)
-
-
-class OpenCounter(Tracer):
-    """For `top`. The kernel counts, by the fields that it counts events by."""
-
-    def __init__(self, session: Session, types: Btf, walk: Walk, decoder: TcpDecoder) -> None:
-        self._session, self._types, self._decoder = session, types, decoder
-        self._table = session.maps["open_counts"]
-        self._fields = session.options.counts_sockets or ()
-        session.maps["tally_mask"].store(0, counts.mask(types, self._fields))
-        begin = partial(Pass, walk, "ALL", partial(walk.request, COUNT))
-        self._rounds = Rounds(begin, _COUNTING_PERIOD_S, _COUNTING_SHARE)
-        self._rounds.hurry()
-        self._take()
-
-    def read(self, batch: Batch) -> None:
-        if self._rounds.advance():
-            self._take()
-
-    def open_counts(self) -> list[Event]:
-        return self._latest
-
-    def _take(self) -> None:
-        found = dict(self._table.raw_items())
-        self._table.delete_all(list(found))
-        self._latest = counts.events_of(self._types, self._decoder, list(found), self._fields)
-        for event, count in zip(self._latest, found.values(), strict=True):
-            event.count = self._table.value.from_buffer_copy(count).value

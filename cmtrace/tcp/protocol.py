@@ -5,7 +5,8 @@ from cmtrace.session.protocols import Protocol, register
 from cmtrace.session.session import Session
 from cmtrace.session.tracer import Tracer
 from cmtrace.tcp import hooks, preexisting
-from cmtrace.tcp.inventory import Lister, OpenCounter
+from cmtrace.tcp.inventory import Lister
+from cmtrace.tcp.open_counts import OpenCounter
 from cmtrace.tcp.queues import QueuePoller
 from cmtrace.tcp.stalls import StallWatcher
 from cmtrace.tcp.tracer import TcpTracer, plan

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
-from cmtrace.events import Event, Lost, Stall
+from cmtrace.events import Close, Event, Lost, Stall
 from cmtrace.model.batch import Batch
 from cmtrace.model.text import amount, duration
 from cmtrace.views.tables import Key, Layout, Row, cell, draw, key_getter, named
@@ -81,9 +81,9 @@ class Summary:
 
     def _add_up(self, events: list[Event]) -> None:
         keys = [key if key in self.counts else None for key in map(self._key, events)]
+        mixed = self._layout.has_closes and "event" not in self._layout.by
         for field, sums in self._sums.items():
-            # A stall has its connection's retransmits so far, and the close has them again.
-            repeats = Stall if field == "retransmits" and "event" not in self._layout.by else None
+            repeats = Stall if mixed and field in Close.__struct_fields__ else None
             for key, event in zip(keys, events, strict=True):
                 if (value := getattr(event, field, None)) and type(event) is not repeats:
                     sums[key] += value * event.count

@@ -38,6 +38,8 @@ class Layout(NamedTuple):
     max_rows: int = MAX_ROWS
     #: The fields that are added up, each in a column after `count`.
     sums: tuple[str, ...] = ()
+    #: Whether closes are among the events. They have the totals of their stalls again.
+    has_closes: bool = False
 
 
 def key_getter(fields: Sequence[str]) -> Callable[[Event], tuple[Any, ...]]:

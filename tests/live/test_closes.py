@@ -151,6 +151,17 @@ def test_it_is_killed_during_its_answer_and_the_filters_hide_it(untraced, watch)
     assert_has(ours, peer_cause="process_died")
 
 
+@pytest.mark.native
+def test_an_idle_connection_loses_nothing_by_its_servers_death(untraced, watch):
+    watch(stall="200ms")
+    client, server = untraced.pair()
+    exchange(client, server)
+    time.sleep(0.3)
+    untraced.server.kill()
+    close_at_the_end(client)
+    closes(untraced, "", "process_died")
+
+
 def use_up_memory():
     return len(b"x" * (1 << 30))
 
@@ -336,6 +347,24 @@ def a_writer_leaves_the_rest_to_the_kernel(client, server):
     client.close()
 
 
+def answer_corked(connection):
+    for _ in range(2):
+        read(connection, len(traffic.REQUEST))
+        connection.sendall(ANSWER)
+    read(connection, len(traffic.REQUEST))
+    connection.send(ANSWER, socket.MSG_MORE)
+    connection.close()
+
+
+def the_last_answer_leaves_with_the_fin(client, server):
+    server.actor.begin(answer_corked, server)
+    for _ in range(3):
+        client.sendall(traffic.REQUEST)
+        assert client.recv(100) == ANSWER
+    server.actor.result()
+    close_at_the_end(client)
+
+
 def the_server_exits(client, server):
     exchange(client, server)
     server.actor.begin(os._exit, 3)
@@ -355,6 +384,7 @@ HEALTHY = [
     a_goodbye_waits_for_the_servers_close,
     a_consumer_acknowledges_and_rests,
     a_writer_leaves_the_rest_to_the_kernel,
+    the_last_answer_leaves_with_the_fin,
     the_server_exits,
 ]
 

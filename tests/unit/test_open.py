@@ -63,6 +63,7 @@ def test_sums_count_a_retransmit_once_and_stay_exact_under_a_limit(sample):
         {"comm": "psql", "count": 3, "bytes_sent": 7048, "retransmits": 105},
         {"comm": None, "other": True, "count": 1, "bytes_sent": 9, "retransmits": 1},
     ]
+    assert rows(*asked, "--by", "port", "--events", "stall", "--failed")[0]["retransmits"] == 2
     assert words(run(*asked, "--by", "port").stdout)[2] == "5432 4 6.9K 106"
     assert run(*asked, "--by", "port", "--format", "csv").stdout.splitlines() == [
         "port,count,bytes_sent,retransmits",

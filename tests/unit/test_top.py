@@ -26,7 +26,7 @@ class FakeScreen:
         return False
 
     def draw(self, title, sections, keys):
-        self.totals, (self.table, self.causes, self.queues) = title[1], sections
+        self.totals, (self.table, self.causes, self.open, self.queues) = title[1], sections
 
 
 def start(sort="count", limit=None, backlogs=()):
