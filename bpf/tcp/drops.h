@@ -6,6 +6,7 @@
 #include "origins.h"
 #include "peers.h"
 #include "tunnels.h"
+#include "walk.h"
 
 DEFINE_EVIDENCE(DROP_INBOUND, 9); /* the packet was dropped after arriving, not on its way out */
 DEFINE_EVIDENCE(IPV6, 14);
@@ -170,13 +171,17 @@ INLINE void on_drop(struct record *record, struct sk_buff *skb, u64 code, u32 re
 
 	enum segment segment = segment_of(packet);
 	bool handshake = segment == SEGMENT_SYN || segment == SEGMENT_SYN_ACK;
+	/* The other drops are worth their cost only while a stall may need them. */
+	bool everyday = !handshake && !explains_timeout(reason);
 
-	if (!handshake && (segment == SEGMENT_RST || !explains_timeout(reason)))
+	if (segment == SEGMENT_RST || (everyday && !any_resends_in_vain()))
 		return;
 
 	struct sock *sk = READ(skb->sk);
 
 	if (is_not_tcps(sk, packet) || !describe_drop(record, skb, code, reason))
+		return;
+	if (everyday && id->outcome.hook == HOOK_INPUT) /* it is TCP's own */
 		return;
 	id->outcome.evidence |= evidence;
 

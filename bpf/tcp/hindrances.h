@@ -13,9 +13,8 @@ DEFINE_EVIDENCE(NOT_READING, 36); /* it has no room, as its application has left
 DEFINE_EVIDENCE(HOLE, 37);        /* it has received data beyond some that is missing */
 DEFINE_EVIDENCE(HALF_CLOSED, 38); /* it is in CLOSE_WAIT, with nothing to send */
 DEFINE_EVIDENCE(SHORT_TAIL, 39);  /* full segments are missing, and a short one after them arrived */
+DEFINE_EVIDENCE(UNROUTED, 48);    /* its last try to send found no route */
 #define CANNOT_SEND (EVIDENCE(ZERO_WINDOW) | EVIDENCE(NO_ACK))
-#define ANY_HINDRANCE \
-	(CANNOT_SEND | EVIDENCE(NOT_READING) | EVIDENCE(HOLE) | EVIDENCE(HALF_CLOSED))
 
 /* A hindrance that is being watched. It is a stall once it has lasted for --stall. */
 struct stall {
@@ -89,7 +88,8 @@ SUBPROGRAM u64 find_hindrance(u64 sk_address, u32 state)
 			return EVIDENCE(ZERO_WINDOW);
 		/* A segment that could not even leave is tried again as a probe. */
 		if (probes || READ(CONNECTION_SOCK(sk)->icsk_retransmits))
-			return EVIDENCE(NO_ACK) | short_tail_evidence(sk, true);
+			return EVIDENCE(NO_ACK) |
+			       (READ(sk->sk_dst_cache) ? short_tail_evidence(sk, true) : EVIDENCE(UNROUTED));
 		if (state == TCP_CLOSE_WAIT)
 			return 0;
 	}

@@ -16,8 +16,7 @@ DEFINE_SECTION(queues, 21);
 
 struct hindrance {
 	u64 stalled_ns;
-	u32 missing_bytes; /* these two are those of struct hole */
-	u32 bytes_beyond;
+	u32 missing_bytes; /* in its hole, if it has just one */
 	u32 timeouts;      /* in a row */
 	bool only_small_passed;
 };
@@ -79,7 +78,6 @@ SUBPROGRAM int describe_stall(u32 slot, u64 sk_address, u32 under_way)
 	record->id.outcome.evidence |= EVIDENCE(FAILED) | conn->stall.evidence;
 	facts->stalled_ns = record->time_ns - shorter(conn->stall.since_ns, record->time_ns);
 	facts->missing_bytes = hole.missing;
-	facts->bytes_beyond = hole.beyond;
 	facts->timeouts = READ(CONNECTION_SOCK(sk)->icsk_retransmits);
 	facts->only_small_passed = READ(TCP_SOCK(sk)->bytes_acked) < full &&
 				   READ(TCP_SOCK(sk)->snd_nxt) - READ(TCP_SOCK(sk)->snd_una) >= full;
@@ -166,6 +164,8 @@ SUBPROGRAM int follow_hindrance(u64 sk_address, u32 state, u64 now)
 	if (!stall->evidence)
 		return false;
 	walk->watched++;
+	if (stall->evidence & EVIDENCE(NO_ACK))
+		walk->no_ack_jiffies = bpf_jiffies64();
 
 	u64 waited_ns = now - stall->since_ns, half = SETTINGS.tcp.stall_ns / 2;
 

@@ -30,6 +30,7 @@ struct walk {
 	u32 mode;
 	u32 round;   /* Python raises it as it starts to look for stalls again */
 	u32 watched; /* how many sockets have been left with a hindrance, in this round */
+	u32 no_ack_jiffies; /* when one was last seen to resend in vain */
 	u32 steps_left;
 	u32 links_left;
 	u64 heads[BUCKETS_AT_ONCE];
@@ -37,6 +38,14 @@ struct walk {
 	struct sock *sockets[MOST_FOUND];
 };
 DEFINE_MAP(walk_state, ARRAY, 1, u32, struct walk);
+
+/* Whether some socket is on its way to a stall that a drop could explain. */
+INLINE bool any_resends_in_vain(void)
+{
+	struct walk *walk = map_single(walk_state);
+
+	return walk && walk->no_ack_jiffies && ns_since(walk->no_ack_jiffies) < SETTINGS.tcp.stall_ns;
+}
 
 /* A chain ends with an odd number in place of a pointer. */
 INLINE bool is_link(u64 word)

@@ -113,7 +113,7 @@ class Case:
     @property
     def packet(self) -> str:
         if self.is_of_connection:
-            return "its packets"
+            return "its traffic"
         if self.outcome.has("drop_of_reply"):
             return f"the SYN-ACK from {self.target}"
         return f"the {'last ACK' if self.event.event == 'accept' else 'SYN'} to {self.target}"

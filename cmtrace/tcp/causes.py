@@ -219,6 +219,7 @@ _OF_STALLS = [
         lambda o: o.has("short_tail") or o.drop == "PKT_TOO_BIG",
         stalls.black_hole,
     ),
+    Rule("no_route", _has("unrouted"), stalls.no_route),
 ]
 _OF_SILENCES = [
     Rule("packet_loss", _has("hole"), stalls.hole),

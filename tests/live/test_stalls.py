@@ -64,6 +64,26 @@ def test_the_sender_drops_its_own_data_or_the_acks(world, hook):
 
 
 @both_versions_natively
+def test_its_route_goes_away(routed, ip):
+    client, server = routed.pair(ip)
+    exchange(client, server)
+    routed.near.run("ip", f"-{ip}", "route", "delete", "default")
+    client.send(bytes(101))
+    assert_has(routed.find("stall"), cause="no_route", unsent_bytes=101)
+    assert routed.near.counter("IpOutNoRoutes" if ip == 4 else "Ip6OutNoRoutes")
+
+
+def test_a_routers_queue_drops_everything(routed):
+    client, server = routed.pair()
+    exchange(client, server)
+    routed.router.run("tc", "qdisc", "add", "dev", "lan0", "root", "pfifo", "limit", "0")
+    client.send(bytes(101))
+    stall = routed.find("stall")
+    assert_has(stall, cause="kernel_drop", drop_netns=routed.router.inode, drop_device="lan0")
+    assert "dropped 0" not in routed.router.run("tc", "-s", "qdisc", "show", "dev", "lan0")
+
+
+@both_versions_natively
 def test_another_host_falls_silent(world, ip):
     with Peer(world.near, ip) as peer:
         client = world.client.start_connect(PEER[ip], PORT)
@@ -130,7 +150,6 @@ def narrow_link(routed):
         "icmp type destination-unreachable counter drop; icmpv6 type packet-too-big counter drop"
     )
     routed.router.firewall("output", too_big)
-    traffic.one_packet_at_a_time(routed.far, "eth0")
 
 
 @both_versions_natively

@@ -77,8 +77,8 @@ WAITED = {"answer_wait": {"waited_ns": 2 * 10**9}}
 LOSS = {"loss": {"sent": 200, "resent": 105}}
 UNACKED = "3,500 bytes went unacknowledged for 3.20 s"
 SHUT = "its window has been shut for 3.20 s, with 3,500 bytes waiting here"
-TAIL = {"missing_bytes": 2896, "bytes_beyond": 604}
-ONLY_TAIL = "only the short tail arrived, 604 bytes, and for 3.20 s not the 2,896 bytes before it"
+TAIL = {"missing_bytes": 2896}
+ONLY_TAIL = "only the short tail arrived, and for 3.20 s not the 2,896 bytes before it"
 TOO_BIG = f"{DROPS['PKT_TOO_BIG'].meaning} (PKT_TOO_BIG); {DROPS['PKT_TOO_BIG'].check}"
 TOO_BIG = f"; this host dropped its packets on its way out: {TOO_BIG}".replace("ADDRESS", SERVER[0])
 RANGE = {"lowest": 32768, "highest": 60999}
@@ -314,7 +314,9 @@ CASES = [
     (stalled("no_ack", kind="socket"), "no_ack",
      f"{UNACKED}; run `cmtrace --port 5432` to see if this host drops it"),
     (stalled("no_ack", "NETFILTER_DROP"), "firewall_drop",
-     f"{UNACKED}: netfilter discarded its packets on its way out"),
+     f"{UNACKED}: netfilter discarded its traffic on its way out"),
+    (stalled("no_ack unrouted"), "no_route",
+     f"{UNACKED}: this namespace has no route from 192.0.2.1 to 192.0.2.2 any more"),
     (stalled("hole short_tail", kind="close", error="ETIMEDOUT", **TAIL), "mtu_black_hole",
      f"an MTU black hole is suspected: {ONLY_TAIL}; the kernel gave up"),
     (stalled("no_ack", "PKT_TOO_BIG"), "mtu_black_hole", f"an MTU black hole: {UNACKED}{TOO_BIG}",

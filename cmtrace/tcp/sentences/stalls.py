@@ -48,6 +48,11 @@ def symptom(c: Case) -> str:
     return _unacknowledged(c) if c.outcome.has("no_ack") else _missing(c)
 
 
+def no_route(c: Case) -> str:
+    lost = f"this namespace has no route from {c.event.laddr} to {c.event.raddr} any more"
+    return f"{_unacknowledged(c)}: {lost}"
+
+
 def no_ack(c: Case) -> str:
     facts = c.sections["hindrance"]
     tries = f", through {plural(facts.timeouts, 'retransmission')}" if facts.timeouts else ""
@@ -72,10 +77,8 @@ def hole(c: Case) -> str:
 def black_hole(c: Case) -> str:
     facts, outcome = c.sections["hindrance"], c.outcome
     if outcome.has("short_tail"):
-        tail, missing = _bytes(facts.bytes_beyond), _bytes(facts.missing_bytes)
-        seen = (
-            f"only the short tail arrived, {tail}, and for {lasted(c)} not the {missing} before it"
-        )
+        missing = _bytes(facts.missing_bytes)
+        seen = f"only the short tail arrived, and for {lasted(c)} not the {missing} before it"
     else:
         seen = symptom(c)
     is_sure = outcome.drop and c.lookups.is_traced(c.event.drop_netns or 0)
