@@ -6,6 +6,10 @@
 /* A hindrance is watched from this share of --stall on. */
 #define WATCH_AFTER_NS (SETTINGS.tcp.stall_ns / 6)
 
+/* Those that had a hindrance when last seen. Python goes back to them more often than a walk on a
+ * large host would. Any that find no room here are left to the walk. */
+DEFINE_MAP(watched_sockets, HASH, 1 << 16, struct sock *, u8);
+
 struct queues {
 	u32 unacked_bytes; /* in flight */
 	u32 unsent_bytes;
@@ -163,7 +167,6 @@ SUBPROGRAM int follow_hindrance(u64 sk_address, u32 state, u64 now)
 	update_stall(stall, sk, state, now);
 	if (!stall->evidence)
 		return false;
-	walk->watched++;
 	if (stall->evidence & EVIDENCE(NO_ACK))
 		walk->no_ack_jiffies = bpf_jiffies64();
 
@@ -187,7 +190,9 @@ INLINE bool is_held_up(struct sock *sk, int state, u64 now)
 	       (hindrance && time_hindered((u64)sk, hindrance, now) >= WATCH_AFTER_NS);
 }
 
-SUBPROGRAM int watch_socket(u32 slot, u64 sk_address, u64 now)
+/* Gives whether to come back to it soon. A leak is in no hurry, and may be of thousands, so each
+ * walk finds those again. */
+INLINE bool watch_socket(u32 slot, u64 sk_address, u64 now)
 {
 	struct scratch *scratch = map_find(scratches, &slot);
 	struct sock *sk = (struct sock *)sk_address;
@@ -195,32 +200,47 @@ SUBPROGRAM int watch_socket(u32 slot, u64 sk_address, u64 now)
 	int state = state_of(sk);
 
 	if (!scratch || !is_past_handshake(state) || !is_in_table(sk, state))
-		return 0;
+		return false;
 	if (conn && conn->waiter != WAITER_SOMEBODY && awaits_first_answer(sk))
 		conn->waiter = is_waited_on(sk) ? WAITER_SOMEBODY : WAITER_NOBODY;
 	if (!(conn && conn->stall.evidence) && !is_held_up(sk, state, now))
-		return 0;
+		return false;
 	if (!conn)
 		adopt_walked(sk_address, state);
 	else if (conn->stall.reported && !conn->ended)
 		report_recovery(slot, sk_address, state, now);
-	if (!follow_hindrance(sk_address, state, now) || !tracing_at(map_single(session), now))
-		return 0;
-	conn = find_conn(sk);
+
+	bool is_news = follow_hindrance(sk_address, state, now);
+
+	conn = find_walked_conn(sk);
 	if (!conn)
+		return false;
+	if (is_news && tracing_at(map_single(session), now)) {
+		conn->stall.reported = true;
+		start_stall_record(&scratch->record, conn, sk, state, now);
+		describe_stall(slot, sk_address, true);
+		emit(&scratch->record);
+	}
+	return conn->stall.evidence & ~EVIDENCE(HALF_CLOSED);
+}
+
+/* The sockets are those that the walk has found, or else `watched` ones. */
+SUBPROGRAM int take_socket(u32 slot, u64 sk, u32 watched, u64 now)
+{
+	if (!watched && map_find(watched_sockets, &sk))
 		return 0;
-	conn->stall.reported = true;
-	start_stall_record(&scratch->record, conn, sk, state, now);
-	describe_stall(slot, sk_address, true);
-	emit(&scratch->record);
+	if (watch_socket(slot, sk, now))
+		map_find_or_make(watched_sockets, &sk);
+	else if (watched)
+		map_delete(watched_sockets, &sk);
 	return 0;
 }
 
-INLINE void on_watch_request(struct record *record)
+INLINE void on_watch_request(struct record *record, bool watched)
 {
 	u64 now = bpf_ktime_get_ns();
 
-	FOR_FOUND_SOCKETS(watch_socket(slot_of(record), sk, now));
+	FOR_FOUND_SOCKETS(take_socket(slot_of(record), sk, watched, now));
 }
 
-ON_REQUEST(watch, WITH_RECORD(on_watch_request(record)))
+ON_REQUEST(watch, WITH_RECORD(on_watch_request(record, ARG(0))))

@@ -9,16 +9,10 @@
 #define BUCKETS_AT_ONCE 64
 /* Without subprograms the verifier goes through the whole of each step. */
 #define WALK_STEPS (HAS_SUBPROGRAMS ? 1024 : 16)
+#define TAKEN_AT_ONCE (HAS_SUBPROGRAMS ? 256 : 1)
 #define MOST_FOUND 1024
 /* From one reading of buckets. A socket that is freed under the walk may lead it round in a circle. */
 #define MOST_LINKS (1 << 18)
-
-enum walk_mode {
-	WALK_HINDERED, /* finds those that may be held up, or waiting for an answer */
-	WALK_WATCHED,  /* and also those that were when they were last seen */
-	WALK_ALL,
-};
-EXPORT(enum, walk_mode);
 
 /* Mapped into the tracer's memory. */
 struct walk {
@@ -27,9 +21,8 @@ struct walk {
 	u32 bucket;  /* the next to read */
 	u32 chains;  /* how many are yet to be followed; Python pauses only when none is */
 	u32 found;   /* how many sockets wait for another request to take them */
-	u32 mode;
-	u32 round;   /* Python raises it as it starts to look for stalls again */
-	u32 watched; /* how many sockets have been left with a hindrance, in this round */
+	u32 all;     /* whether it finds every socket, or those that may be held up or waiting */
+	u32 round;   /* Python raises it as it starts each search for stalls */
 	u32 no_ack_jiffies; /* when one was last seen to resend in vain */
 	u32 steps_left;
 	u32 links_left;
@@ -65,19 +58,13 @@ INLINE bool awaits_first_answer(struct sock *sk)
 }
 
 /* Most sockets are idle, and show that in three words. */
-INLINE bool needs_a_look(struct sock *sk, u32 mode)
+INLINE bool needs_a_look(struct sock *sk)
 {
 	int state = state_of(sk);
 
-	if (!is_past_handshake(state))
-		return false;
-	if (state == TCP_CLOSE_WAIT || READ(sk->sk_wmem_queued) ||
-	    READ(sk->sk_backlog.rmem_alloc.counter) || awaits_first_answer(sk))
-		return true;
-
-	struct conn *conn = mode == WALK_WATCHED ? find_conn(sk) : NULL;
-
-	return conn && conn->stall.evidence;
+	return is_past_handshake(state) &&
+	       (state == TCP_CLOSE_WAIT || READ(sk->sk_wmem_queued) ||
+		READ(sk->sk_backlog.rmem_alloc.counter) || awaits_first_answer(sk));
 }
 
 INLINE void read_buckets(struct walk *walk)
@@ -118,7 +105,7 @@ SUBPROGRAM int take_walk_step(void)
 		walk->chains--;
 	if (!--walk->links_left)
 		walk->chains = 0;
-	if (walk->mode == WALK_ALL || needs_a_look(sk, walk->mode))
+	if (walk->all || needs_a_look(sk))
 		walk->sockets[walk->found++ % MOST_FOUND] = sk;
 	return true;
 }
@@ -152,18 +139,18 @@ INLINE bool is_in_table(struct sock *sk, int state)
 }
 
 /* For an entry point: runs the statement for some of the sockets that were found, as `sk`. */
-#define FOR_FOUND_SOCKETS(...)                                                              \
-	({                                                                                  \
-		struct walk *walk_ = map_single(walk_state);                                \
-		_Pragma("nounroll")                                                         \
-		for (int n_ = 0; n_ < (HAS_SUBPROGRAMS ? MOST_FOUND / 4 : 1) && walk_; n_++) { \
-			u32 found_ = *(volatile u32 *)&walk_->found;                        \
-			if (!found_)                                                        \
-				break;                                                      \
-			walk_->found = --found_;                                            \
-			u64 sk = (u64)walk_->sockets[found_ % MOST_FOUND];                  \
-			__VA_ARGS__;                                                        \
-		}                                                                           \
+#define FOR_FOUND_SOCKETS(...)                                              \
+	({                                                                  \
+		struct walk *walk_ = map_single(walk_state);                \
+		_Pragma("nounroll")                                         \
+		for (int n_ = 0; n_ < TAKEN_AT_ONCE && walk_; n_++) {       \
+			u32 found_ = *(volatile u32 *)&walk_->found;        \
+			if (!found_)                                        \
+				break;                                      \
+			walk_->found = --found_;                            \
+			u64 sk = (u64)walk_->sockets[found_ % MOST_FOUND];  \
+			__VA_ARGS__;                                        \
+		}                                                           \
 	})
 
 ON_REQUEST(walk, on_walk_request(ARG(0)))

@@ -59,7 +59,7 @@ class Lister(Tracer):
             while more := self._ring.read():
                 records.extend(more)
 
-        Pass(self._walk, "ALL", take).advance()
+        Pass(self._walk, True, take).advance()
         return records
 
     def _connections(self, records: list[bytes]) -> list[Event]:

@@ -23,7 +23,7 @@ class OpenCounter(Tracer):
         self._table = session.maps["open_counts"]
         self._fields = session.options.counts_sockets or ()
         session.maps["tally_mask"].store(0, counts.mask(types, self._fields))
-        begin = partial(Pass, walk, "ALL", partial(walk.request, COUNT))
+        begin = partial(Pass, walk, True, partial(walk.request, COUNT))
         self._rounds = Rounds(begin, _PERIOD_S, _SHARE_OF_A_CPU)
         self._rounds.hurry()
         self._take()

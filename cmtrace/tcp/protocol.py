@@ -23,7 +23,7 @@ def start(session: Session) -> list[Tracer]:
     options = session.options
     if not hooks.of_polling(session.filters.events, options):
         return tracers
-    walk = Walk(session, tracer.types, tracer.probes, namespaces)
+    walk = Walk(session, tracer.probes, namespaces)
     tracers.append(stalls := StallWatcher(session, walk))
     if options.lists_sockets:
         tracers.append(

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from cmtrace.host import nsfs, procnet
 from cmtrace.host.namespaces import Namespaces
-from cmtrace.loader.btf import Btf
 from cmtrace.loader.hooks import Hook
 from cmtrace.loader.probes import Probes
 from cmtrace.session.session import Session
@@ -21,11 +21,8 @@ _SLICE_S = 0.01
 
 
 class Walk:
-    def __init__(
-        self, session: Session, types: Btf, probes: Probes, namespaces: Namespaces
-    ) -> None:
+    def __init__(self, session: Session, probes: Probes, namespaces: Namespaces) -> None:
         self._probes, self._namespaces = probes, namespaces
-        self.modes = types.enum("walk_mode")
         #: The struct walk.
         self.state, self._memory = session.maps["walk_state"].shared_value()
         self._tables = self._find_tables()
@@ -41,11 +38,11 @@ class Walk:
         return list(self._tables)
 
     def go(
-        self, netns_fd: int, bucket: int, mode: str, take: Callable[[], None], until_s: float
+        self, netns_fd: int, bucket: int, every: bool, take: Callable[[], None], until_s: float
     ) -> int | None:
         """Walks until this time of the thread's, and gives the next bucket, or None at the end."""
         state = self.state
-        state.bucket, state.mode, state.chains, state.found = bucket, self.modes[mode], 0, 0
+        state.bucket, state.all, state.chains, state.found = bucket, every, 0, 0
         while True:
             self._probes.request(WALK, netns_fd)
             while state.found:
@@ -55,8 +52,8 @@ class Walk:
             if not state.chains and time.thread_time() >= until_s:
                 return int(state.bucket)
 
-    def request(self, hook: Hook) -> None:
-        self._probes.request(hook)
+    def request(self, hook: Hook, *arguments: int) -> None:
+        self._probes.request(hook, *arguments)
 
     def close(self) -> None:
         self.state = type(self.state).from_buffer_copy(self.state)
@@ -73,20 +70,25 @@ class Walk:
         return list(tables.values())
 
 
-class Pass:
-    """Once through every table. `take` makes the request that takes the sockets that were found."""
+class Work(Protocol):
+    def advance(self, for_s: float = ...) -> bool:
+        """Goes on for about so much of the thread's time. Gives whether it has finished."""
 
-    def __init__(self, walk: Walk, mode: str, take: Callable[[], None]) -> None:
-        self._walk, self._mode, self._take = walk, mode, take
+
+class Pass:
+    """Once through all tables, for `every` socket or for those that may be held up. `take` makes
+    the request that takes the sockets that were found."""
+
+    def __init__(self, walk: Walk, every: bool, take: Callable[[], None]) -> None:
+        self._walk, self._every, self._take = walk, every, take
         self._tables, self._bucket = walk.tables(), 0
 
     def advance(self, for_s: float = float("inf")) -> bool:
-        """Gives whether it has finished."""
         until_s = time.thread_time() + for_s
         while self._tables:
             (netns, path), bucket = self._tables[-1], None
             with suppress(FileNotFoundError, PermissionError), nsfs.opened(path, netns) as fd:
-                bucket = self._walk.go(fd, self._bucket, self._mode, self._take, until_s)
+                bucket = self._walk.go(fd, self._bucket, self._every, self._take, until_s)
             self._bucket = bucket or 0
             if bucket:
                 return False
@@ -97,9 +99,9 @@ class Pass:
 class Rounds:
     """One pass in each period, or fewer where that would take more than `share` of a CPU."""
 
-    def __init__(self, begin: Callable[[], Pass], period_s: float, share: float) -> None:
+    def __init__(self, begin: Callable[[], Work], period_s: float, share: float) -> None:
         self._begin, self._period_s, self._share = begin, period_s, share
-        self._pass: Pass | None = None
+        self._pass: Work | None = None
         self._next_pass_at = self._rested_at = 0.0
 
     def advance(self) -> bool:
@@ -119,6 +121,3 @@ class Rounds:
         """Makes a whole new pass now."""
         self._begin().advance()
         self._pass = None
-
-    def is_under_way(self) -> bool:
-        return self._pass is not None

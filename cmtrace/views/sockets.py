@@ -23,6 +23,9 @@ _INDENT = " " * 8
 #: How many rows go into one write.
 _PIECE = 4096
 _SIZES: Memo[int | None, str] = Memo(lambda size: "-" if size is None else amount(size))
+_NOTES: Memo[str, list[str]] = Memo(
+    lambda note: [_INDENT + each for each in wrap_note(note, _INDENT)]
+)
 
 
 def _usual_order(row: Socket) -> tuple[object, ...]:
@@ -91,7 +94,7 @@ def _table(rows: Sequence[Socket], paint: Callable[[str, str], str]) -> list[str
     for row, line in zip(rows, drawn, strict=True):
         lines.append(paint(line, "yellow" if row.ok else "red") if row.cause else line)
         if row.detail:
-            lines += [_INDENT + line for line in wrap_note(row.detail, _INDENT)]
+            lines += _NOTES[row.detail]
     return lines
 
 
