@@ -8,7 +8,7 @@
 
 /* Those that had a hindrance when last seen. Python goes back to them more often than a walk on a
  * large host would. Any that find no room here are left to the walk. */
-DEFINE_MAP(watched_sockets, HASH, 1 << 16, struct sock *, u8);
+DEFINE_MAP(watched_sockets, HASH, 1 << 14, struct sock *, u8);
 
 struct queues {
 	u32 unacked_bytes; /* in flight */

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.native
 UPSTREAM, NGINX_TLS, HAPROXY, POSTGRES, REDIS = 3000, 8443, 9443, 5432, 6379
 #: haproxy passes these on to PostgreSQL and to redis.
 VIA_HAPROXY = {POSTGRES: 15432, REDIS: 16379}
-#: The release's check ran this for 600.
+#: For a long run, as in docs/performance.md.
 HEALTHY_S = int(os.getenv("HEALTHY_S", 10))
 IDLE_S = 2
 OF_OPEN_CONNECTIONS = {"process_died", "unanswered", "zero_window", "not_reading", "no_ack"}
