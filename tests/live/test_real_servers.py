@@ -201,4 +201,5 @@ def test_healthy_traffic_gives_no_stall_and_no_cause_of_an_open_connection(net, 
     closes = Counter(row["comm"] for row in rows if row["event"] == "close")
     print(runs, closes, Counter(row["cause"] for row in rows), sep="\n")
     assert all(closes[comm] > 10 for comm in ("nginx", "haproxy", "postgres", "redis-server"))
-    assert [r for r in rows if r["event"] == "stall" or r["cause"] in OF_OPEN_CONNECTIONS] == []
+    assert [row for row in rows if row["event"] in ("stall", "lost")] == []
+    assert [row for row in rows if row["cause"] in OF_OPEN_CONNECTIONS] == []
