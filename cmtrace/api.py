@@ -16,7 +16,7 @@ from cmtrace.model import keywords, values
 from cmtrace.model.batch import Batch
 from cmtrace.model.filters import FOR_EVENTS_ONLY, FilterOptions, Filters
 from cmtrace.model.options import ENGINES, HOOKS, Options, ring_size, stall_time
-from cmtrace.model.states import hidden_states
+from cmtrace.model.states import in_states, parse_states
 from cmtrace.model.values import Given, parse_option
 
 if TYPE_CHECKING:
@@ -245,7 +245,7 @@ def sockets(
     for name in FOR_EVENTS_ONLY:
         if filters.get(name) is not None:
             raise BadValue(f"{name} selects events, and not sockets: leave it out", name)
-    parsed, hidden = keywords.filters(filters, ()), hidden_states(state)
+    parsed, states = keywords.filters(filters, ()), parse_states(state)
     options = Options(
         engine=keywords.choice("engine", engine, ENGINES, "an engine"),
         stall_ns=parse_option("stall", stall_time, stall),
@@ -254,4 +254,4 @@ def sockets(
         found = recorded_sockets(keywords.paths(paths), parsed, _warn_of_damage)
     else:
         found = live_sockets(parsed, options, lambda note: None)
-    return [row for row in found if row.state not in hidden]
+    return in_states(found, states)

@@ -9,9 +9,10 @@ from cmtrace.cli import options
 from cmtrace.cli.arguments import parse_by, parse_request, parse_sort
 from cmtrace.cli.options import NOW_OR_RECORDED, grouping
 from cmtrace.cli.parsing import Command
+from cmtrace.events import Socket
 from cmtrace.host.output import Output
 from cmtrace.model.batch import Batch
-from cmtrace.model.states import STATES, hidden_states
+from cmtrace.model.states import STATES, parse_states
 from cmtrace.run.listing import list_sockets
 from cmtrace.views.tables import Layout, Tables
 
@@ -43,18 +44,18 @@ def sockets(
     from cmtrace.views import sockets as view
     from cmtrace.views.summary import Summary
 
-    request, hidden = parse_request(shared), hidden_states(state)
+    request, states = parse_request(shared), parse_states(state)
     by = parse_by(by, view.FIELDS)
     columns = ("count", *view.SUMS, *by) if by else view.FIELDS
     column = parse_sort(sort, columns) if sort or by else None
 
-    def show(rows: list[Any]) -> None:
+    def show(rows: list[Socket]) -> None:
         output = Output(request.output)
         if not by:
             view.show(view.in_order(rows, column)[:limit], output, request.format)
             return
         table = Tables(output, Layout(by, request.format, column, limit, sums=view.SUMS), Summary)
-        table.add(Batch(rows))
+        table.add(Batch([*rows]))
         table.finish()
 
-    list_sockets(request, hidden, show)
+    list_sockets(request, states, show)

@@ -1,7 +1,8 @@
 """The states by which `sockets` selects."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
+from cmtrace.events import Socket
 from cmtrace.model import values
 from cmtrace.model.values import Given
 
@@ -14,8 +15,6 @@ STATES = (
 )  # fmt: skip
 _AS_SS_HAS_THEM = {"ESTAB": "ESTABLISHED", "LISTENING": "LISTEN"}
 _AS_SS_HAS_THEM |= {"FIN_WAIT_1": "FIN_WAIT1", "FIN_WAIT_2": "FIN_WAIT2"}
-#: A socket in TIME_WAIT is not open.
-NOT_BY_DEFAULT = frozenset({"TIME_WAIT"})
 
 
 def _state(text: str) -> str:
@@ -23,8 +22,12 @@ def _state(text: str) -> str:
     return values.choice(_AS_SS_HAS_THEM.get(name, name), (*STATES, "ALL"), "a state")
 
 
-def hidden_states(given: Given) -> Collection[str]:
-    """Those that are left out, if these are asked for."""
-    if not (wanted := values.parse_list("state", _state, given)):
-        return NOT_BY_DEFAULT
-    return () if "ALL" in wanted else frozenset(STATES) - set(wanted)
+def parse_states(given: Given) -> tuple[str, ...]:
+    return values.parse_list("state", _state, given)
+
+
+def in_states(rows: Iterable[Socket], states: Collection[str]) -> list[Socket]:
+    """With no states given, those that are open. One in TIME_WAIT is not."""
+    if not states:
+        return [row for row in rows if row.state != "TIME_WAIT"]
+    return [row for row in rows if row.state in states or "ALL" in states]

@@ -9,7 +9,7 @@ from cmtrace.errors import CmtraceError
 from cmtrace.events import NS_PER_S, Event, Lost, Socket, format_time, make
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import recorded_lines
-from cmtrace.model.states import NOT_BY_DEFAULT
+from cmtrace.model.states import in_states
 from cmtrace.recording.files import Files
 
 ANY_FAILURE = "failed"
@@ -42,12 +42,12 @@ class Recorder(View):
             self.list_sockets()
 
     def list_sockets(self, when: str | None = None) -> None:
-        """Writes what is open, unless that has lately taken its share of the time."""
+        """Writes what is open, as of `when` or now, unless that has had its share of the time."""
         if time.monotonic() < self._may_list_at:
             return
         working = time.thread_time()
-        rows = [row for row in self._sockets() if row.state not in NOT_BY_DEFAULT]
-        for row in rows if when else ():
+        rows = in_states(self._sockets(), ())
+        for row in rows:
             row.time = when or row.time
         self._list_bytes = 0
         for start in range(0, len(rows), _ROWS_AT_ONCE):
