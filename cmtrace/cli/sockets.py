@@ -52,7 +52,7 @@ def sockets(
     def show(rows: list[Socket]) -> None:
         output = Output(request.output)
         if not by:
-            view.show(view.in_order(rows, column)[:limit], output, request.format)
+            view.show(view.sorted_rows(rows, column)[:limit], output, request.format)
             return
         table = Tables(output, Layout(by, request.format, column, limit, sums=view.SUMS), Summary)
         table.add(Batch([*rows]))

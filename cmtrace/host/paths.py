@@ -13,6 +13,7 @@ from cmtrace.host.namespaces import Namespaces, on_own_thread
 from cmtrace.host.netlink import Endpoint
 from cmtrace.host.peers import Device, device_at
 from cmtrace.host.wiring import End, Frame
+from cmtrace.model.addresses import WILDCARDS
 
 _MOST_HOPS = 16
 _BR_NF_CALL_IPTABLES, _BR_NF_CALL_IP6TABLES = 36, 37
@@ -154,7 +155,7 @@ class _Walk:
     def _send(self, device: Device, route: routes.Decision) -> Device | None:
         self._routes.append(Route(device.netns, device.link.name, device.link.kind, route.gateway))
         saddr, sport = self._ends.source
-        if saddr in ("0.0.0.0", "::") and route.preferred_source:
+        if saddr in WILDCARDS and route.preferred_source:
             self._ends = self._ends._replace(source=(route.preferred_source, sport))
         frame = Frame(self._namespaces, route.gateway or self._ends.destination[0], self._diverted)
         try:

@@ -5,7 +5,6 @@ libbpf wraps these too, but the BCC engine must work without it.
 
 import ctypes
 import os
-import struct
 import time
 from contextlib import suppress
 from ctypes import c_char, create_string_buffer
@@ -102,10 +101,9 @@ def verifier_log(program_type: int, instructions: bytes) -> str:
 
 def run_program(program: int, *arguments: int) -> None:
     """Runs a raw tracepoint's program once, in the calling thread."""
-    context = struct.pack(f"{len(arguments)}Q", *arguments) or None
-    bpf(
-        Bpf.PROG_TEST_RUN, _TestRun(prog_fd=program, ctx_in=context, ctx_size_in=8 * len(arguments))
-    )
+    context = bytes((U64 * len(arguments))(*arguments))
+    request = _TestRun(prog_fd=program, ctx_in=context or None, ctx_size_in=len(context))
+    bpf(Bpf.PROG_TEST_RUN, request)
 
 
 def program_info(program: int) -> Any:

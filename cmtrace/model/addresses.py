@@ -3,6 +3,7 @@
 import socket
 
 IPV4_MAPPED = bytes(10) + b"\xff\xff"
+WILDCARDS = ("0.0.0.0", "::")
 UNKNOWN_ADDRESS = b"\xff" * 16
 
 

@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Sequence
 
+from cmtrace.model.addresses import WILDCARDS
 from cmtrace.model.text import plural
 from cmtrace.rdma import consumers
 from cmtrace.rdma.ends import End, Failure
@@ -137,7 +138,7 @@ def of_address_error(end: End, step: str, status: int, holders: Sequence[str] = 
     match cause:
         case "address_in_use":
             detail = f"port {end.lport} is held" + (f" on {', '.join(holders)}" if holders else "")
-        case "address_unavailable" if end.laddr not in (None, "0.0.0.0", "::") and end.lport:
+        case "address_unavailable" if end.laddr not in (None, *WILDCARDS) and end.lport:
             detail = f"this host does not have {end.laddr}"
         case "no_rdma_device":
             detail = f"no RDMA device serves the interface for {end.raddr or end.laddr}"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cmtrace.loader.btf import Btf
 from cmtrace.loader.kernel_types import KernelTypes
-from cmtrace.model.addresses import address_text
+from cmtrace.model.addresses import WILDCARDS, address_text
 from cmtrace.model.text import decode_name
 from cmtrace.rdma import mad, vocabulary
 
@@ -130,7 +130,7 @@ def _id(address: int, raw: Any, states: dict[int, str]) -> Id:
 
 
 def _specific(address: str | None) -> str | None:
-    return None if address in ("0.0.0.0", "::") else address
+    return None if address in WILDCARDS else address
 
 
 _gid = lru_cache(maxsize=1024)(mad.gid_text)

@@ -7,15 +7,13 @@ from cmtrace.events import Event, Socket, make
 from cmtrace.host import processes, rdma_ids
 from cmtrace.host.rdma_ids import Id
 from cmtrace.loader.objects import open_object
+from cmtrace.model.addresses import WILDCARDS
 from cmtrace.model.matching import select
 from cmtrace.model.memo import Memo
 from cmtrace.model.paths import Endpoint
-from cmtrace.rdma.host import netdev_of
+from cmtrace.rdma.host import LiveHost
 from cmtrace.session.session import Plan, Session
 from cmtrace.session.tracer import Tracer
-
-_ANY_ADDRESS = ("0.0.0.0", "::")
-_SMALLEST_RING = 1 << 16
 
 
 class _Holder(NamedTuple):
@@ -30,14 +28,14 @@ class IdLister(Tracer):
     def __init__(self, session: Session) -> None:
         self._session = session
         if not session.probes:  # the filters on owners and namespaces are kept in maps
-            session.load(Plan(open_object("rdma"), [], {"rdma_ring": _SMALLEST_RING}, {}))
+            sizes = {"rdma_ring": session.options.buffer_size}
+            session.load(Plan(open_object("rdma"), [], sizes, {}))
         self._owner_tests = session.filters.tests("owner")
-        self._address_tests = session.filters.but(netns=()).tests("address")
-        self._netdevs: Memo[tuple[str, int], str | None] = Memo(lambda port: netdev_of(*port))
+        self._host = LiveHost(session.owners)
 
     def sockets(self) -> list[Event]:
         found = rdma_ids.ids()
-        self._netdevs.clear()
+        self._host.refresh()
         listeners = {each.local for each in found if each.state == "LISTEN"}
         holders = Memo(self._holder)
         rows = [self._row(each, holders[each.pid, each.module], listeners) for each in found]
@@ -48,7 +46,7 @@ class IdLister(Tracer):
                 row.remote_qpn = other.qpn
         pairs = zip(found, rows, strict=True)
         wanted = [row for each, row in pairs if holders[each.pid, each.module].wanted]
-        return select(wanted, self._address_tests)
+        return select(wanted, self._session.selection.address_tests)
 
     def open_counts(self) -> list[Event]:
         connected = [row for row in self.sockets() if getattr(row, "state", None) == "CONNECT"]
@@ -67,7 +65,7 @@ class IdLister(Tracer):
     def _row(self, found: Id, holder: _Holder, listeners: Container[Endpoint]) -> Event:
         (laddr, lport), (raddr, rport) = found.local, found.remote
         # An id that a listener gave birth to has the listener's port.
-        serves = any((address, lport) in listeners for address in (laddr, *_ANY_ADDRESS))
+        serves = any((address, lport) in listeners for address in (laddr, *WILDCARDS))
         return make(
             Socket,
             time=self._session.clock.now(),
@@ -79,6 +77,6 @@ class IdLister(Tracer):
             ok=True,
             state=found.state,
             device=found.device,
-            netdev=self._netdevs[found.device, found.port_number or 1],
+            netdev=self._host.netdev_of(found.device, found.port_number or 1),
             qpn=found.qpn,
         )

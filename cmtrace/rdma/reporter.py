@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cmtrace.events import Event, make
 from cmtrace.model import matching
+from cmtrace.model.addresses import WILDCARDS
 from cmtrace.rdma.decode import HookRecord
 from cmtrace.rdma.ends import End
 from cmtrace.rdma.host import LiveHost
@@ -32,7 +33,7 @@ class Reporter:
         self._events: list[Event] = []
         filters = session.filters
         self._kinds = frozenset(filters.events)
-        self._tests = filters.but(netns=()).tests("outcome", "address")
+        self._tests = filters.tests("outcome") + session.selection.address_tests
         # A process that is killed leaves the kernel's filter before its ids are destroyed. An id
         # that is first seen then is older than the trace, so its owner is one of these.
         followed = tuple(pid for pid, _ in session.maps["followed"].items())
@@ -70,7 +71,7 @@ class Reporter:
         if isinstance(mad := fields.pop("mad", None), Mad):
             known |= self._of_message(mad)
         event = make(kind, **known | fields)
-        if event.role == "client" and event.laddr in ("0.0.0.0", "::"):
+        if event.role == "client" and event.laddr in WILDCARDS:
             event.laddr = None
         if self._session.selection.wants_netns(end.netns or 0) and self._owner_wanted(end, event):
             self._events.append(event)

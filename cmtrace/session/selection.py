@@ -65,6 +65,8 @@ class Selection:
             "container": [root for name in filters.container for root in _container_roots(name)],
         }
         self._plain_owner_tests = filters.but(**dict.fromkeys(_FOLLOWED, ())).tests("owner")
+        #: For events that are made outside the kernel. Their namespace is for wants_netns().
+        self.address_tests = filters.but(netns=()).tests("address")
         self._maps: Mapping[str, Map] = {}
 
     def bind(self, types: Btf, maps: Mapping[str, Map], owners: Owners) -> None:

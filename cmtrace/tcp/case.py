@@ -84,11 +84,6 @@ class Case:
         return (event.laddr or "", event.lport or 0), (event.raddr or "", event.rport or 0)
 
     @property
-    def is_of_connection(self) -> bool:
-        """Whether it is about a connection that opened, and not about a handshake or a call."""
-        return self.outcome.kind in ("close", "stall", "socket")
-
-    @property
     def call(self) -> str:
         return "bind" if self.outcome.has("in_bind") else self.event.event
 
@@ -112,7 +107,7 @@ class Case:
 
     @property
     def packet(self) -> str:
-        if self.is_of_connection:
+        if self.outcome.is_of_connection:
             return "its traffic"
         if self.outcome.has("drop_of_reply"):
             return f"the SYN-ACK from {self.target}"

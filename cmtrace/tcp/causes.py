@@ -306,7 +306,7 @@ RULES += [_LOSSY, _DIED, *_OF_ENDINGS]
 def rule_for(outcome: Outcome) -> Rule | None:
     if outcome.has("at_once"):
         rules = _OF_CALLS
-    elif outcome.kind in ("close", "stall", "socket") and not outcome.has("failed"):
+    elif outcome.is_of_connection and not outcome.has("failed"):
         rules = [_LOSSY]
     elif outcome.kind in ("stall", "socket") or outcome.has("gave_up"):
         rules = [_DIED, *_OF_STALLS, *_OF_DROPS, *_OF_SILENCES]
@@ -321,7 +321,7 @@ def rule_for(outcome: Outcome) -> Rule | None:
 
 def _sentence(rule: Rule, case: Case) -> str:
     with suppress(KeyError):  # its section was torn: see Sections.well_formed
-        if rule.sentence and case.is_of_connection and rule in _OF_DROPS:
+        if rule.sentence and case.outcome.is_of_connection and rule in _OF_DROPS:
             return f"{stalls.symptom(case)}: {rule.sentence(case)}"
         if rule.sentence:
             return rule.sentence(case)
@@ -335,7 +335,7 @@ def detail(rule: Rule | None, case: Case) -> str | None:
         return sentence
     if outcome.has("gave_up") and rule and rule.cause not in ("close_wait", "process_died"):
         sentence = f"{sentence}; the {'kernel' if outcome.error else 'application'} gave up"
-    elif not (outcome.has("failed") or case.is_of_connection):
+    elif not (outcome.has("failed") or outcome.is_of_connection):
         retries = f"connected after {plural(case.retries, 'retry')}"
         if outcome.kind == "accept":
             retries += " of the SYN-ACK"

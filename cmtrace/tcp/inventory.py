@@ -41,12 +41,13 @@ class Lister(Tracer):
         bits = types.constants("evidence")
         self._hidden, self._by_address = 1 << bits["HIDDEN"], 1 << bits["HIDDEN_BY_ADDRESS"]
         self._client = types.enum("role")["CLIENT"]
-        self._address_tests = session.filters.but(netns=()).tests("address")
         watched.subscribe(lambda listener: None)  # only then does it keep its list
 
     def sockets(self) -> list[Event]:
         self._judge()
-        return self._listeners() + select(self._connections(self._records()), self._address_tests)
+        return self._listeners() + select(
+            self._connections(self._records()), self._session.selection.address_tests
+        )
 
     def close(self) -> None:
         self._ring.close()

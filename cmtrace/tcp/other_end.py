@@ -127,7 +127,7 @@ def _of_connection(case: Case) -> None:
     if not (holder := lookups.tuple_holder(case.peer.netns, remote, local)):
         return
     # The one that does not read is whoever has the socket now, such as a forked worker.
-    owners = (holder.owner, case.peer.owner)[:: 1 if outcome.has("zero_window") else -1]
-    owner = next((each for each in owners if each.comm), holder.owner)
+    names_reader = outcome.has("zero_window") and holder.owner.comm
+    owner = case.peer.owner if case.peer.owner.comm and not names_reader else holder.owner
     cause, is_open = _other_side_of_stall(outcome, holder), holder.state == "ESTABLISHED"
     case.peer = Peer(case.peer.netns, owner, cause, holder.unread_bytes, is_open)

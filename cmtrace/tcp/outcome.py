@@ -25,6 +25,11 @@ class Outcome(NamedTuple):
     #: Where the packet was dropped, as far as the kernel could tell.
     hook: str | None = None
 
+    @property
+    def is_of_connection(self) -> bool:
+        """Whether it is about a connection that opened, and not about a handshake or a call."""
+        return self.kind in ("close", "stall", "socket")
+
     def has(self, evidence: str) -> bool:
         return self.evidence[evidence]
 

@@ -37,7 +37,6 @@ class Watched:
     def __init__(self, session: Session, listeners: Listeners, namespaces: Namespaces) -> None:
         self._session, self._listeners, self._namespaces = session, listeners, namespaces
         self._by_owner = bool(session.filters.tests("owner"))
-        self._address_tests = session.filters.but(netns=()).tests("address")
         self._subscribers: list[Callable[[Listener], None]] = []
         #: The open ones, by inode. It is kept only once something has subscribed.
         self.by_netns: dict[int, dict[int, Listener]] = {}
@@ -117,4 +116,4 @@ class Watched:
         if not session.selection.wants_netns(listener.netns):
             return False
         where = make(Reject, proto="tcp", laddr=listener.address, lport=listener.port)
-        return all(test(where) for test in self._address_tests)
+        return all(test(where) for test in session.selection.address_tests)

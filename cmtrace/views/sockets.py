@@ -34,7 +34,7 @@ def _usual_order(row: Socket) -> tuple[object, ...]:
     return rank, row.comm or "~", row.pid or 0, row.port or 0, row.raddr or "", row.rport or 0
 
 
-def in_order(rows: list[Socket], sort: str | None) -> list[Socket]:
+def sorted_rows(rows: list[Socket], sort: str | None) -> list[Socket]:
     rows = sorted(rows, key=_usual_order)
     if not sort:
         return rows
@@ -48,8 +48,7 @@ def _status(row: Socket) -> str:
     parts = [row.cause] if row.cause else []
     if row.queued is not None:
         parts.append(f"queue {row.queued}/{row.backlog}")
-    if row.unsent_bytes or row.unacked_bytes or row.unread_bytes:
-        parts += words.queues(row)
+    parts += words.queues(row)
     if row.retransmits:
         parts.append(f"{row.retransmits:,} resent")
     if row.stalled_ns is not None:

@@ -1,26 +1,23 @@
 """An established connection ends, well or badly."""
 
 import ctypes
+import os
 import socket
 import time
 
+from tests.live.traffic import closing, exchange
 from tests.live.world import (
     NO_LINGER,
     PORT,
     SERVER,
+    assert_has,
     both_versions,
     close_alone,
     eventually,
     failing_with,
+    once,
     only,
 )
-
-
-def closing(world, client, server):
-    """The `close` events of a pair, which have these errnos and causes."""
-    ends = [["connect", f"close {client}".strip()], ["accept", f"close {server}".strip()]]
-    events = world.expect(ends[0], ends[1] if server is not None else ["accept"])
-    return {event.role: event for event in events if event.event == "close"}
 
 
 def cut_off(world):
@@ -148,3 +145,17 @@ def test_local_abort(world):
     with failing_with("ECONNRESET"):
         server.recv(1)
     closing(world, "local_abort", "ECONNRESET peer_reset")
+
+
+@once
+def test_the_errno_of_a_close_is_that_of_the_next_call(world):
+    client, server = world.pair()
+    exchange(client, server)
+    server.shutdown(socket.SHUT_WR)
+    eventually(lambda: world.far.ss()[PORT, client.port]["state"] == "FIN-WAIT-2")
+    server.close()
+    assert client.send(b"again") == 5 and client.recv(1) == b""
+    ours = world.find("close", role="client")
+    pending = client.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    assert_has(ours, cause="data_after_close", errno="EPIPE")
+    assert os.strerror(pending) == "Broken pipe"

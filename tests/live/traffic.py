@@ -94,3 +94,21 @@ def leak(world, address, port, count, listener):
 def one_packet_at_a_time(namespace, device):
     """A device would otherwise pass on many segments as one packet."""
     namespace.ip(f"link set {device} gso_max_segs 1")
+
+
+def close_at_the_end(end):
+    assert end.recv(1) == b""
+    end.close()
+
+
+def closing(world, client, server):
+    """The `close` events of a pair, which have these errnos and causes."""
+    ends = [["connect", f"close {client}".strip()], ["accept", f"close {server}".strip()]]
+    events = world.expect(ends[0], ends[1] if server is not None else ["accept"])
+    return {event.role: event for event in events if event.event == "close"}
+
+
+def closes(world, client, server):
+    """The same, as the client's and the server's."""
+    ends = closing(world, client, server)
+    return ends["client"], ends["server"]

@@ -34,7 +34,8 @@ def named_in(sentence: str, c: Case) -> str:
     peer = c.peer
     if not (peer and peer.owner.comm) or process(peer.owner.comm, peer.owner.pid) in sentence:
         return sentence
-    end = "peer" if c.is_of_connection else "listener" if c.event.event == "connect" else "client"
+    of_handshake = "listener" if c.event.event == "connect" else "client"
+    end = "peer" if c.outcome.is_of_connection else of_handshake
     own_cause = f" ({peer.cause})" if peer.cause and peer.cause != c.event.cause else ""
     return f"{sentence}; the {end} is {process(peer.owner.comm, peer.owner.pid)}{own_cause}"
 
