@@ -33,6 +33,18 @@ class Handler(BaseHTTPRequestHandler):
 class Server(ForkingTCPServer):
     request_queue_size, max_children = 128, 200
 
+    def process_request(self, request, address):
+        self._let_go, self._holding = os.pipe()
+        super().process_request(request, address)  # only the parent returns
+        os.close(self._holding)
+        os.close(self._let_go)
+
+    def finish_request(self, request, address):
+        """A worker's death ends the connection only once the parent has closed its copy."""
+        os.close(self._holding)
+        os.read(self._let_go, 1)
+        super().finish_request(request, address)
+
 
 if __name__ == "__main__":
     Server(("", int(sys.argv[1])), Handler).serve_forever()
