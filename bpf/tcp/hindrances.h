@@ -74,6 +74,15 @@ INLINE bool has_no_room(struct sock *sk)
 	       READ(sk->sk_backlog.rmem_alloc.counter) >= READ(sk->sk_rcvbuf);
 }
 
+/* A socket that has retransmitted for some seconds forgets its route after each try, to look for a
+ * better one. If that search fails, the kernel clears the route's capabilities too. */
+INLINE bool has_no_route(struct sock *sk)
+{
+	if (READ(CONNECTION_SOCK(sk)->icsk_retransmits))
+		return !READ(sk->sk_route_caps);
+	return !READ(sk->sk_dst_cache);
+}
+
 /* For a socket in `state`, whose handshake is over. An idle one has no hindrance, even with data
  * unread; nor has one that waits only for the ACK of its FIN. */
 SUBPROGRAM u64 find_hindrance(u64 sk_address, u32 state)
@@ -89,7 +98,7 @@ SUBPROGRAM u64 find_hindrance(u64 sk_address, u32 state)
 		/* A segment that could not even leave is tried again as a probe. */
 		if (probes || READ(CONNECTION_SOCK(sk)->icsk_retransmits))
 			return EVIDENCE(NO_ACK) |
-			       (READ(sk->sk_dst_cache) ? short_tail_evidence(sk, true) : EVIDENCE(UNROUTED));
+			       (has_no_route(sk) ? EVIDENCE(UNROUTED) : short_tail_evidence(sk, true));
 		if (state == TCP_CLOSE_WAIT)
 			return 0;
 	}

@@ -72,6 +72,7 @@ struct sock {
 	int sk_wmem_queued;
 	long sk_rcvtimeo;
 	struct dst_entry *sk_dst_cache;
+	u64 sk_route_caps;
 	u16 sk_type;
 	u16 sk_protocol;
 	u8 sk_shutdown;

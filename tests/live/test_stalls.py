@@ -31,8 +31,15 @@ def troubles(world):
     return [event for event in world.outcomes() if event.cause or not event.ok]
 
 
+def age_quickly(namespace):
+    """From about 6 s into a stall, the kernel forgets the socket's route after each retransmission.
+    This makes it do so within a second."""
+    namespace.sysctl("ipv4/tcp_retries1", 0)
+
+
 @both_versions_natively
 def test_the_server_starts_to_drop_everything(world, ip):
+    age_quickly(world.near)
     client, server = world.pair(ip)
     exchange(client, server)
     world.far.firewall("input", DROP)
@@ -73,6 +80,16 @@ def test_its_route_goes_away(routed, ip):
     assert routed.near.counter("IpOutNoRoutes" if ip == 4 else "Ip6OutNoRoutes")
 
 
+@both_versions_natively
+def test_its_route_goes_away_with_data_in_flight(routed, ip):
+    client, server = routed.pair(ip)
+    exchange(client, server)
+    routed.far.firewall("input", DROP)
+    client.send(bytes(101))
+    routed.near.run("ip", f"-{ip}", "route", "delete", "default")
+    assert_has(routed.find("stall"), cause="no_route", unacked_bytes=101)
+
+
 def test_a_routers_queue_drops_everything(routed):
     client, server = routed.pair()
     exchange(client, server)
@@ -85,6 +102,7 @@ def test_a_routers_queue_drops_everything(routed):
 
 @both_versions_natively
 def test_another_host_falls_silent(world, ip):
+    age_quickly(world.near)
     with Peer(world.near, ip) as peer:
         client = world.client.start_connect(PEER[ip], PORT)
         peer.await_syn()
@@ -155,6 +173,7 @@ def narrow_link(routed):
 @both_versions_natively
 def test_an_mtu_black_hole(routed, ip):
     narrow_link(routed)
+    age_quickly(routed.far)
     client, server = routed.pair(ip)
     ask(client, server)
     server.send(bytes(3500))
