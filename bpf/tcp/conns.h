@@ -350,13 +350,22 @@ INLINE void forget_conn(struct conn *conn, struct sock *sk)
 	delete_conn(conn, sk);
 }
 
-/* A socket whose end and whose successor's birth were both skipped leaves an entry that is closed,
- * though the socket at its address is not. `state` is that socket's. */
+INLINE bool has_other_ports(const struct conn *conn, struct sock *sk)
+{
+	return conn->has_tuple && !conn->listener &&
+	       (conn->tuple.lport != local_port(sk) ||
+		conn->tuple.rport != __builtin_bswap16(READ(sk->__sk_common.skc_dport)));
+}
+
+/* A socket whose end and whose successor's birth were both skipped leaves its entry to that
+ * successor, which is in `state`. The entry is then closed, or in another state with other ports. */
 INLINE struct conn *find_own_conn(struct sock *sk, int state)
 {
 	struct conn *conn = find_conn(sk);
 
-	if (!conn || conn->state != TCP_CLOSE || state == TCP_CLOSE)
+	if (!conn || conn->state == state || state == TCP_CLOSE)
+		return conn;
+	if (conn->state != TCP_CLOSE && !has_other_ports(conn, sk))
 		return conn;
 	COUNT(gaps);
 	delete_conn(conn, sk);

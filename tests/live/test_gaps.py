@@ -134,3 +134,23 @@ def test_a_socket_whose_birth_went_unseen_does_not_inherit_a_closed_ones_owner(n
         reset(client)
     closes = [e.pid for e in finish(tracer)[0] if (e.event, e.role) == ("close", "client")]
     assert Counter(closes) == {net.client.pid: 11, None: 101}
+
+
+def test_a_socket_whose_birth_went_unseen_does_not_inherit_a_closing_ones_owner(net, tracer):
+    stranger, listener = net.actor(net.near, "stranger"), net.server.listen(SERVER[4], PORT)
+    for actor in (net.client, net.server, stranger):
+        os.sched_setaffinity(actor.pid, [min(os.sched_getaffinity(0))])
+    pairs = [(net.client.connect(SERVER[4], PORT), listener.take()) for _ in range(23)]
+    for client, server in pairs[1::2]:
+        client.shutdown(socket.SHUT_WR)
+        assert server.recv(1) == b""
+    with unseen(tracer):
+        for client, server in pairs[1::2]:
+            reset(server)
+            client.close()
+        later = [stranger.connect(SERVER[4], PORT) for _ in range(101)]
+    ports = [client.port for client in later]
+    for client in later:
+        reset(client)
+    closes = [e for e in finish(tracer)[0] if (e.event, e.role) == ("close", "client")]
+    assert [(e.pid, e.lport) for e in closes] == [(None, port) for port in ports]
