@@ -168,7 +168,7 @@ def test_the_flight_recorder_lists_them_at_its_trigger(net, program, tmp_path):
 
 
 @native
-def test_each_rotated_file_has_a_list(net, program, tmp_path):
+def test_rotation_does_not_lose_the_list(net, program, tmp_path):
     net.pair()
     (folder := tmp_path / "files").mkdir()
     recorder = program.start(
@@ -182,6 +182,8 @@ def test_each_rotated_file_has_a_list(net, program, tmp_path):
         return not (folder / "r.jsonl").exists()
 
     eventually(has_lost_the_first)
+    # A list waits for its share of the time.
+    eventually(lambda: any('"socket"' in file.read_text() for file in folder.iterdir()))
     recorder.stop()
     assert len(cmtrace.sockets(folder, state="established")) >= 2
 
