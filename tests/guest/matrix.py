@@ -22,7 +22,7 @@ SUITES = {
     "compile": [*_files("bcc"), "-k", "compiles_here"],
     "capabilities": _files("capabilities"),
     "example": _files("first_example"),
-    "filters": [*_files("filters"), "--spread"],
+    "filters": _files("filters"),
     "owners": _files(*_OWN_TRACERS),
     "scenarios": ["tests/live", "--spread", *(f"--ignore={file}" for file in _files(*_APART))],
     "concurrency": _files("concurrency"),
@@ -62,13 +62,11 @@ PREEMPT = "preempt=full"
 
 #: The longest come first, so that the cores finish together.
 CI = [
-    Boot("newest", {"scenarios": "bcc", "example": "fentry", "load": ""}),
-    Boot("6.1", {"scenarios": "fentry", "example": "bcc", "filters": "kprobe", "load": ""}),
-    Boot("6.12", {"scenarios": "kprobe", "example": "fentry", "load": ""}),
-    Boot("6.12", {"rdma": ""}),
-    Boot("6.1", {"readme": "", "bcc": ""}),
-    Boot("6.12", {"concurrency": FUNCTIONS, "modules": "kprobe", "lockdown": ""}, cpus=2),
-    Boot("newest", {"preemption": FUNCTIONS}, cpus=2, kernel_flags=PREEMPT),
+    Boot("6.1", {"scenarios": "fentry", "example": "bcc", "load": ""}),
+    Boot("6.12", {"scenarios": "kprobe", "load": "", "rdma": ""}),
+    Boot("newest", {"scenarios": "bcc", "load": ""}),
+    Boot("6.12", {"concurrency": "kprobe", "modules": "kprobe", "lockdown": ""}, cpus=2),
+    Boot("newest", {"preemption": "fentry"}, cpus=2, kernel_flags=PREEMPT),
 ]
 
 #: What --all adds. Linux 6.1 has no fentry on arm64.
@@ -82,9 +80,14 @@ MORE = [
         ("arm64", {"load": ""}),
         ("6.1", {"compile": "", "modules": "kprobe,bcc", "scenarios": EVERY_KIND}),
         ("6.12", {"scenarios": EVERY_KIND, "modules": "fentry", "filters": "fentry"}),
-        ("newest", {"scenarios": EVERY_KIND}),
-        ("6.1", {"capabilities": "", "owners": "kprobe"}),
+        ("newest", {"scenarios": EVERY_KIND, "example": "fentry"}),
+        ("6.1", {"capabilities": "", "owners": "kprobe", "filters": "kprobe"}),
+        ("6.1", {"readme": "", "bcc": ""}),
     )
+]
+MORE += [
+    Boot("6.12", {"concurrency": "fentry", "example": "fentry"}, cpus=2, thorough=True),
+    Boot("newest", {"preemption": "kprobe"}, cpus=2, kernel_flags=PREEMPT, thorough=True),
 ]
 
 #: Each BCC with the headers of another system's kernel, as backports pair them.

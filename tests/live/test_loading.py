@@ -82,7 +82,8 @@ CASES = {
     **{f"seed_{SEED}_{number}": combination(number) for number in range(COMBINATIONS)},
 }
 SEEDS = [name for name in CASES if name.startswith("seed")]
-IN_EVERY_WAY = "everything"
+EVERYTHING = "everything"
+ON_THE_STRICTEST = {"default", *FILTERS, *OPTIONS, "top", "record"}
 #: The RDMA programs read no other setting than these, and no other changes their hooks.
 RDMA_CASES = ["default", "pid", "comm", "uid", "cgroup", "container", "phases", "ancestors"]
 RDMA_CASES += ["only_state", "only_call", "record", "everything", *SEEDS]
@@ -99,13 +100,11 @@ if IN_GUEST:
 
 
 def share(names, ways, turn):
-    """A guest's part of CI's loads. The oldest verifier is the strictest, so turn 0 gets most."""
+    """A guest's part of CI's loads. Turn 0 has the oldest verifier, which is the strictest."""
     single = [(engine, kind) for engine, kinds in ways for kind in kinds.split("+")]
-    others = [name for name in names if name != IN_EVERY_WAY]
-    names = others[2 * turn - 1 :: 4] if turn else others[::2]
-    chosen = [(name, *single[(number + turn) % len(single)]) for number, name in enumerate(names)]
-    with_everything = [way for way in ways if not turn or "kprobe" in way[1]]
-    return chosen + [(IN_EVERY_WAY, *way) for way in with_everything]
+    others = [] if turn else [name for name in names if name in ON_THE_STRICTEST]
+    chosen = [(name, *single[number % len(single)]) for number, name in enumerate(others)]
+    return chosen + [(EVERYTHING, *way) for way in ways if "kprobe" in way[1]]
 
 
 def pytest_generate_tests(metafunc):
@@ -138,7 +137,7 @@ def test_it_loads(pytestconfig, protocol, name, engine, hooks, container_cgroup)
         plans = [protocol.plan(session, kind) for kind in hooks.split("+")]
         assert all(plan.settings == plans[0].settings for plan in plans)
         programs = {hook.program: hook for plan in plans for hook in (CGROUP_NAME, *plan.hooks)}
-        if pytestconfig.getoption("--turn") is not None and name != IN_EVERY_WAY:
+        if pytestconfig.getoption("--turn") is not None and name != EVERYTHING:
             # A stand-in repeats another program's code, and takes as long to verify.
             programs = {key: hook for key, hook in programs.items() if not hook.stand_in}
         session.verify(plans[0]._replace(hooks=list(programs.values())))
