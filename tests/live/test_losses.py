@@ -3,14 +3,8 @@
 import pytest
 
 from tests.live import traffic
-from tests.live.traffic import ask, close_at_the_end, read
-from tests.live.world import (
-    assert_has,
-    assert_mentions,
-    both_versions_natively,
-    eventually,
-    once,
-)
+from tests.live.traffic import ask, close_at_the_end
+from tests.live.world import assert_has, assert_mentions, both_versions_natively, once
 
 pytestmark = once
 
@@ -42,21 +36,12 @@ def test_the_client_leaves_a_lossy_download(world):
     lose_every_second_packet(world)
     client, server = world.pair()
     ask(client, server)
-    server.send(bytes(60_000))
-    world.client.call(read, client, 30_000)
+    traffic.transfer(server, client, 30_000)
     world.far.firewall("output", "meta length > 1000 counter drop")
-    client.setblocking(False)
-    eventually(lambda: world.client.call(is_drained, client))
+    server.send(bytes(10_000))
     client.close()
     world.far.run("nft", "flush ruleset")
     assert_has(world.find("close", role="server"), ok=False, cause="packet_loss")
-
-
-def is_drained(connection):
-    try:
-        return not connection.recv(1 << 20)
-    except BlockingIOError:
-        return True
 
 
 @pytest.mark.native
