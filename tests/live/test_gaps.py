@@ -100,16 +100,22 @@ def test_a_missed_close_is_counted_when_the_socket_is_freed(net, tracer):
     assert finish(tracer)[1] == 1
 
 
+def pairs_to_free(net, heir):
+    """Connections whose memory the heir's next sockets will get, once they are closed."""
+    listener = net.server.listen(SERVER[4], PORT)
+    for actor in (net.client, net.server, heir):  # freed memory is kept for each CPU
+        os.sched_setaffinity(actor.pid, [min(os.sched_getaffinity(0))])
+    pairs = [(net.client.connect(SERVER[4], PORT), listener.take()) for _ in range(23)]
+    return pairs[1::2]  # the others keep the slabs from being freed
+
+
 def test_a_socket_that_went_unseen_lends_nothing_to_the_next_at_its_address(net, tracer):
     hidden = Namespace()
     hidden.ip("link set lo up")
     stranger = net.actor(hidden, "stranger")
-    listener = net.server.listen(SERVER[4], PORT)
-    for actor in (net.client, net.server, stranger):  # freed memory is kept for each CPU
-        os.sched_setaffinity(actor.pid, [min(os.sched_getaffinity(0))])
-    pairs = [(net.client.connect(SERVER[4], PORT), listener.take()) for _ in range(23)]
+    pairs = pairs_to_free(net, stranger)
     with unseen(tracer):
-        for client, server in pairs[1::2]:  # the others keep the slabs from being freed
+        for client, server in pairs:
             reset(client)
             server.close()
     stranger.call(loads.overlap, PORT, 211)
@@ -120,14 +126,12 @@ def test_a_socket_that_went_unseen_lends_nothing_to_the_next_at_its_address(net,
 
 
 def test_a_socket_whose_birth_went_unseen_does_not_inherit_a_closed_ones_owner(net, tracer):
-    stranger, listener = net.actor(net.near, "stranger"), net.server.listen(SERVER[4], PORT)
-    for actor in (net.client, net.server, stranger):
-        os.sched_setaffinity(actor.pid, [min(os.sched_getaffinity(0))])
-    pairs = [(net.client.connect(SERVER[4], PORT), listener.take()) for _ in range(23)]
-    for _, server in pairs[1::2]:
+    stranger = net.actor(net.near, "stranger")
+    pairs = pairs_to_free(net, stranger)
+    for _, server in pairs:
         reset(server)
     with unseen(tracer):
-        for client, _ in pairs[1::2]:
+        for client, _ in pairs:
             client.close()
         later = [stranger.connect(SERVER[4], PORT) for _ in range(101)]
     for client in later:
@@ -137,15 +141,13 @@ def test_a_socket_whose_birth_went_unseen_does_not_inherit_a_closed_ones_owner(n
 
 
 def test_a_socket_whose_birth_went_unseen_does_not_inherit_a_closing_ones_owner(net, tracer):
-    stranger, listener = net.actor(net.near, "stranger"), net.server.listen(SERVER[4], PORT)
-    for actor in (net.client, net.server, stranger):
-        os.sched_setaffinity(actor.pid, [min(os.sched_getaffinity(0))])
-    pairs = [(net.client.connect(SERVER[4], PORT), listener.take()) for _ in range(23)]
-    for client, server in pairs[1::2]:
+    stranger = net.actor(net.near, "stranger")
+    pairs = pairs_to_free(net, stranger)
+    for client, server in pairs:
         client.shutdown(socket.SHUT_WR)
         assert server.recv(1) == b""
     with unseen(tracer):
-        for client, server in pairs[1::2]:
+        for client, server in pairs:
             reset(server)
             client.close()
         later = [stranger.connect(SERVER[4], PORT) for _ in range(101)]
