@@ -56,7 +56,6 @@ class Boot(NamedTuple):
         }
 
 
-FUNCTIONS = "fentry,kprobe"
 EVERY_KIND = "fentry,kprobe,bcc"
 PREEMPT = "preempt=full"
 
@@ -65,7 +64,7 @@ CI = [
     Boot("6.1", {"scenarios": "fentry", "example": "bcc", "load": ""}),
     Boot("6.12", {"scenarios": "kprobe", "load": "", "rdma": ""}),
     Boot("newest", {"scenarios": "bcc", "load": ""}),
-    Boot("6.12", {"concurrency": "kprobe", "modules": "kprobe", "lockdown": ""}, cpus=2),
+    Boot("6.12", {"concurrency": "kprobe", "modules": "kprobe"}, cpus=2),
     Boot("newest", {"preemption": "fentry"}, cpus=2, kernel_flags=PREEMPT),
 ]
 
@@ -75,7 +74,7 @@ MORE = [
     for system, suites in (
         ("arm64", {"example": "kprobe,bcc", "readme": "", "scenarios": "kprobe", "rdma": ""}),
         ("6.1", {"load": "", "rdma": ""}),
-        ("6.12", {"load": ""}),
+        ("6.12", {"load": "", "example": "fentry"}),
         ("newest", {"load": "", "rdma": ""}),
         ("arm64", {"load": ""}),
         ("6.1", {"compile": "", "modules": "kprobe,bcc", "scenarios": EVERY_KIND}),
@@ -86,7 +85,7 @@ MORE = [
     )
 ]
 MORE += [
-    Boot("6.12", {"concurrency": "fentry", "example": "fentry"}, cpus=2, thorough=True),
+    Boot("6.12", {"concurrency": "fentry", "lockdown": ""}, cpus=2, thorough=True),
     Boot("newest", {"preemption": "kprobe"}, cpus=2, kernel_flags=PREEMPT, thorough=True),
 ]
 

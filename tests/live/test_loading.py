@@ -3,6 +3,7 @@
 import os
 import random
 from contextlib import closing
+from itertools import cycle
 
 import pytest
 
@@ -83,7 +84,7 @@ CASES = {
 }
 SEEDS = [name for name in CASES if name.startswith("seed")]
 EVERYTHING = "everything"
-ON_THE_STRICTEST = {"default", *FILTERS, *OPTIONS, "top", "record"}
+ON_THE_STRICTEST = {"default", *FILTERS, "metrics", "top", "record"}
 #: The RDMA programs read no other setting than these, and no other changes their hooks.
 RDMA_CASES = ["default", "pid", "comm", "uid", "cgroup", "container", "phases", "ancestors"]
 RDMA_CASES += ["only_state", "only_call", "record", "everything", *SEEDS]
@@ -99,11 +100,14 @@ if IN_GUEST:
     SLOW_RDMA_WAYS += [("libbpf", "fentry")] * FENTRY
 
 
+def once_each(names, ways):
+    return [(name, *way) for name, way in zip(names, cycle(ways), strict=False)]
+
+
 def share(names, ways, turn):
     """A guest's part of CI's loads. Turn 0 has the oldest verifier, which is the strictest."""
     single = [(engine, kind) for engine, kinds in ways for kind in kinds.split("+")]
-    others = [] if turn else [name for name in names if name in ON_THE_STRICTEST]
-    chosen = [(name, *single[number % len(single)]) for number, name in enumerate(others)]
+    chosen = [] if turn else once_each([name for name in names if name in ON_THE_STRICTEST], single)
     return chosen + [(EVERYTHING, *way) for way in ways if "kprobe" in way[1]]
 
 
@@ -116,7 +120,12 @@ def pytest_generate_tests(metafunc):
         ("rdma", rdma, RDMA_CASES, RDMA_WAYS + SLOW_RDMA_WAYS * (turn is None)),
     ):
         every = [(name, *way) for name in names for way in ways]
-        chosen = every if turn is None or not ways else share(names, ways, turn)
+        if turn is not None and ways:
+            chosen = share(names, ways, turn)
+        elif metafunc.config.getoption("--all") or IN_GUEST:
+            chosen = every
+        else:
+            chosen = once_each(names, ways)
         loads += [pytest.param(protocol, *each, id="-".join([label, *each])) for each in chosen]
     metafunc.parametrize(("protocol", "name", "engine", "hooks"), loads)
 
