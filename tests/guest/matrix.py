@@ -62,10 +62,10 @@ PREEMPT = "preempt=full"
 #: The longest come first, so that the cores finish together.
 CI = [
     Boot("6.1", {"scenarios": "fentry", "example": "bcc", "load": ""}),
-    Boot("6.12", {"scenarios": "kprobe", "load": "", "rdma": ""}),
     Boot("newest", {"scenarios": "bcc", "load": ""}),
-    Boot("6.12", {"concurrency": "kprobe", "modules": "kprobe"}, cpus=2),
-    Boot("newest", {"preemption": "fentry"}, cpus=2, kernel_flags=PREEMPT),
+    Boot("6.12", {"scenarios": "kprobe", "load": ""}),
+    Boot("6.12", {"rdma": ""}),
+    Boot("6.12", {"concurrency": "kprobe"}, cpus=2),
 ]
 
 #: What --all adds. Linux 6.1 has no fentry on arm64.
@@ -85,8 +85,8 @@ MORE = [
     )
 ]
 MORE += [
-    Boot("6.12", {"concurrency": "fentry", "lockdown": ""}, cpus=2, thorough=True),
-    Boot("newest", {"preemption": "kprobe"}, cpus=2, kernel_flags=PREEMPT, thorough=True),
+    Boot("6.12", {"concurrency": "fentry", "modules": "kprobe", "lockdown": ""}, 2, thorough=True),
+    Boot("newest", {"preemption": "fentry,kprobe"}, cpus=2, kernel_flags=PREEMPT, thorough=True),
 ]
 
 #: Each BCC with the headers of another system's kernel, as backports pair them.

@@ -84,6 +84,7 @@ def exercise(own, new_id, keep, port):
     return causes
 
 
+@pytest.mark.whole_matrix
 def test_fentry_with_filters_and_private_data(new_id, keep, port):
     hooks = "fentry" if os.uname().machine == "x86_64" else "kprobe"  # arm64's 6.1 has no fentry
     with Trace(hooks=hooks, private_data=True, port=port, device=NETDEV) as own:
