@@ -21,8 +21,8 @@ class Farm:
     def __init__(self, config):
         self._folders = config._tmp_path_factory
         # A guest often waits for a timer, so there is one more than there are cores.
-        # This machine's own tests take longest, so the guests give way to them.
         workers = len(os.sched_getaffinity(0)) + 1
+        # This machine's own tests take longest, so the guests give way to them.
         self._pool = ThreadPoolExecutor(workers, initializer=os.nice, initargs=(3,))
         self._host_done = threading.Event()
         self._pool.submit(self._host_done.wait)  # this machine's own tests are the first

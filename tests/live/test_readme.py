@@ -19,20 +19,13 @@ from tests.live.program import Running
 from tests.live.world import PORT, SERVER, eventually
 from tests.program import CMTRACE, cmtrace
 
-unfiltered = pytest.mark.own_run
+pytestmark = pytest.mark.own_run
 
 README = (Path(__file__).parents[2] / "README.md").read_text()
 LINES = re.findall(
     r"^(?:\$ )?(?:sudo )?cmtrace (.*?) *(?:#.*)?$", "".join(README.split("```")[1::2]), re.M
 )
 COMMANDS = {line.split()[0]: shlex.split(line) for line in LINES}
-
-
-@pytest.mark.native
-def test_every_command_is_run_here():
-    assert len(COMMANDS) == len(LINES)
-    tested = {"demo", "--port", "--pid", "latency", "top", "record", "timeline", "serve", "doctor"}
-    assert COMMANDS.keys() == {*tested, "sockets"}
 
 
 @pytest.fixture
@@ -57,14 +50,12 @@ def traffic(net):
     assert net.actor(net.near, "bystander").call(loads.knock, SERVER[4], [81]) == 1
 
 
-@unfiltered
 def test_demo():
     shown = cmtrace(*COMMANDS["demo"]).stdout
     for words in ("EADDRINUSE address_in_use", "is open on 127.0.0.1 only", "8 bytes unread"):
         assert words in shown and words in README
 
 
-@unfiltered
 def test_port(net, start):
     tracer = start(COMMANDS["--port"])
     traffic(net)
@@ -73,7 +64,6 @@ def test_port(net, start):
     assert "unseen" not in tracer.err.read_text()
 
 
-@unfiltered
 def test_pid(net, start):
     tracer = start([net.client.pid if word == "812" else word for word in COMMANDS["--pid"]])
     traffic(net)
@@ -81,14 +71,12 @@ def test_pid(net, start):
     assert f"{net.client.pid} " in line and f":{PORT} " in line
 
 
-@unfiltered
 def test_sockets(net):
     client, _ = net.pair()
     shown = cmtrace(*COMMANDS["sockets"]).stdout
     assert shown.count(f":{client.port} ") == 2 and f"server, pid {net.server.pid}" in shown
 
 
-@unfiltered
 def test_latency(net, tmp_path):
     net.server.listen(SERVER[4], PORT)
     connect = f": 3<>/dev/tcp/{SERVER[4]}/{PORT}\n"
@@ -98,7 +86,6 @@ def test_latency(net, tmp_path):
     assert re.search(r" handshake +3 ", shown) and re.search(r" setup +3 ", shown)
 
 
-@unfiltered
 def test_top(net, start):
     ours, theirs = pty.openpty()
     fcntl.ioctl(ours, termios.TIOCSWINSZ, struct.pack("HH4x", 30, 120))
@@ -121,7 +108,6 @@ def test_top(net, start):
     os.close(ours)
 
 
-@unfiltered
 def test_record_and_timeline(net, start):
     recorder = start(COMMANDS["record"])
     traffic(net)
@@ -130,7 +116,6 @@ def test_record_and_timeline(net, start):
     assert "no_listener" in shown and f":{PORT}" in shown
 
 
-@unfiltered
 def test_serve(net, start):
     def refused():
         with urllib.request.urlopen("http://127.0.0.1:9747/metrics") as answer:
@@ -143,7 +128,6 @@ def test_serve(net, start):
     tracer.stop()
 
 
-@unfiltered
 def test_doctor():
     rows = dict(
         re.findall(r"^(\S.*?) +((?:un)?available)", cmtrace(*COMMANDS["doctor"]).stdout, re.M)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cmtrace.events import TYPES, Socket, columns
 from tests.guest import matrix
+from tests.live.test_readme import COMMANDS, LINES
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,6 +33,12 @@ def test_the_architecture_names_only_files_and_functions_that_exist():
 
 def test_the_table_of_what_runs_where_is_up_to_date():
     assert matrix.table() in (ROOT / "docs/kernels.md").read_text()
+
+
+def test_the_readme_suite_runs_every_command_in_the_readme():
+    assert len(COMMANDS) == len(LINES)
+    tested = {"demo", "--port", "--pid", "latency", "top", "record", "timeline", "serve", "doctor"}
+    assert COMMANDS.keys() == {*tested, "sockets"}
 
 
 def test_links_lead_somewhere():
