@@ -108,6 +108,12 @@ class _Keywords(_RdmaFields, kw_only=True):
     drop_hook: Annotated[str | None, Added(2)] = NULL
     drop_device: Annotated[str | None, Added(2)] = NULL
     rule: Annotated[str | None, Added(2)] = NULL
+    harmless: Annotated[str | None, Added(2)] = NULL
+    container_name: Annotated[str | None, Added(2)] = NULL
+    pod: Annotated[str | None, Added(2)] = NULL
+    pod_namespace: Annotated[str | None, Added(2)] = NULL
+    unit: Annotated[str | None, Added(2)] = NULL
+    netns_name: Annotated[str | None, Added(2)] = NULL
 
 
 class Event(_Keywords):

@@ -69,6 +69,8 @@ _SECTIONS = {"owner": "Owner", "address": "Address", "time": "Source"}
 
 def _option_of(row: Filter) -> Option:
     section = _SECTIONS.get(row.group, "Outcome")
+    if "/" in row.options:
+        return Option(section, row.options, row.help, default=None)
     if not row.metavar:
         return flag(section, row.options, row.help)
     if row.stored_as:

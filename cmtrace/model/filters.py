@@ -49,6 +49,7 @@ class FilterOptions(TypedDict, total=False):
     problems: bool
     cause: Given
     exclude_cause: Given
+    harmless: bool | None
     slow: str | float | None
     since: str | None
     until: str | None
@@ -81,6 +82,8 @@ class Filters(msgspec.Struct, frozen=True):
     problems: bool = False
     cause: tuple[str, ...] = ()
     exclude_cause: tuple[str, ...] = ()
+    #: None leaves it to the view.
+    harmless: bool | None = None
     slow_ns: int | None = None
 
     since_ns: int | None = None
@@ -122,7 +125,7 @@ class Filter(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.options.split()[-1].lstrip("-").replace("-", "_")
+        return self.options.split()[-1].split("/")[0].lstrip("-").replace("-", "_")
 
     @property
     def field(self) -> str:
@@ -182,6 +185,9 @@ FILTERS = [
            lambda f: one_of(f.cause, "cause"), "CAUSE", _cause, CAUSES),
     Filter("--exclude-cause", "decoded", "Not this cause.",
            lambda f: negated(one_of(f.exclude_cause, "cause")), "CAUSE", _cause, CAUSES),
+    # The source leaves them out, and counts them: see api.Events.
+    Filter("--harmless/--no-harmless", "decoded",
+           "Show or hide the failures that need nobody, such as a health check's reset.", None),
     Filter("--slow", "outcome", "Handshakes of at least this, such as 500ms.",
            lambda f: matching.handshake_of_at_least(f.slow_ns or 0), "TIME", values.duration_ns,
            stored_as="slow_ns"),
@@ -195,7 +201,7 @@ FILTERS = [
 ]
 # fmt: on
 #: The filters that mean nothing for a list of sockets.
-FOR_EVENTS_ONLY = ("events", "slow")
+FOR_EVENTS_ONLY = ("events", "slow", "harmless")
 
 
 def parse_filters(options: FilterOptions, default_kinds: Iterable[str] = DEFAULT_KINDS) -> Filters:
@@ -206,7 +212,9 @@ def parse_filters(options: FilterOptions, default_kinds: Iterable[str] = DEFAULT
     parsed: dict[str, Any] = {}
     for row in FILTERS:
         value = given.get(row.name)
-        if not row.parse:
+        if "/" in row.options:  # a flag with an opposite, which may be left undecided
+            parsed[row.name] = None if value is None else bool(value)
+        elif not row.parse:
             parsed[row.name] = bool(value)
         elif not row.stored_as:
             parsed[row.name] = parse_list(row.name, row.parse, value)

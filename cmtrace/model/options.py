@@ -15,7 +15,7 @@ COUNTABLE = frozenset(
     {"event", "proto", "host", "role", "port", "netns", "laddr", "lport", "raddr", "rport"}
     | {"pid", "comm", "uid", "cgroup", "container", "pod_uid"}
     | {"ok", "errno", "cause", "closed_by", "old_state", "new_state", "message", "direction"}
-    | {"state"}
+    | {"state", "harmless"}
 )
 _LARGEST_RING = 1 << 30
 _SHORTEST_STALL_NS, _LONGEST_STALL_NS = NS_PER_S // 10, 86_400 * NS_PER_S
