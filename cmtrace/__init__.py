@@ -4,7 +4,8 @@ from cmtrace.version import VERSION
 
 TYPE_CHECKING = False  # importing typing takes as long as starting Python
 if TYPE_CHECKING:
-    from cmtrace.api import Events, read, sockets, trace
+    from cmtrace.api import Events, read, sockets, trace, why
+    from cmtrace.diagnosis.problem import Problem
     from cmtrace.errors import BadValue, CmtraceError, RecordingWarning, Unavailable
     from cmtrace.events import (
         Accept,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     )
     from cmtrace.run.control import window
 else:
+    _HOMES = ("errors", "events", "run.control", "api", "diagnosis.problem")
 
     def __getattr__(name):
         """Imports a name on first use, so that the command can set up its signals before that."""
@@ -29,7 +31,7 @@ else:
 
         if name in ("api", "causes", "errors", "events"):
             return import_module(f"cmtrace.{name}")
-        for home in ("errors", "events", "run.control", "api") if name in __all__ else ():
+        for home in _HOMES if name in __all__ else ():
             if found := getattr(import_module(f"cmtrace.{home}"), name, None):
                 globals()[name] = found
                 return found
@@ -52,6 +54,7 @@ __all__ = [
     "Listen",
     "Lost",
     "Message",
+    "Problem",
     "RecordingWarning",
     "Reject",
     "Socket",
@@ -61,5 +64,6 @@ __all__ = [
     "read",
     "sockets",
     "trace",
+    "why",
     "window",
 ]

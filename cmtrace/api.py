@@ -22,6 +22,8 @@ from cmtrace.model.values import Given, parse_option
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
+    from cmtrace.diagnosis.diagnosis import Report
+    from cmtrace.diagnosis.problem import Problem
     from cmtrace.recording.replay import Replay
     from cmtrace.session.live import Live
 
@@ -43,8 +45,12 @@ S = TypeVar("S", bound=Source)
 class Events(Generic[S]):
     """An iterator of events, and a context manager that frees what is behind them."""
 
-    def __init__(self, source: S, duration_ns: int | None, count: int | None) -> None:
-        self.source = source
+    def __init__(
+        self, source: S, duration_ns: int | None, count: int | None, hides_harmless: bool = False
+    ) -> None:
+        self.source, self._hides_harmless = source, hides_harmless
+        #: How many harmless failures have been left out.
+        self.hidden = 0
         self._duration_ns, self._remaining = duration_ns, count
         # Nothing here refers back to self, so one that is dropped is freed at once.
         self._batches = source.batches(None, duration_ns)
@@ -94,7 +100,11 @@ class Events(Generic[S]):
         while (batch := self._next_of(batches)) is not None:
             yield batch
 
-    def within_count(self, batch: Batch) -> Batch:
+    def wanted_part(self, batch: Batch) -> Batch:
+        """What is hidden does not use up the count."""
+        if self._hides_harmless:
+            self.hidden += sum(e.count for e in (*batch.events, *batch.other) if e.harmless)
+            batch = batch.select([lambda event: not event.harmless])
         if self._remaining is not None:
             kept = []
             for event in batch.events:
@@ -122,7 +132,7 @@ class Events(Generic[S]):
         finally:
             if self._closed:
                 self.close()
-        return None if batch is None or self._closed else self.within_count(batch)
+        return None if batch is None or self._closed else self.wanted_part(batch)
 
     @contextmanager
     def _in_source(self) -> Iterator[None]:
@@ -146,7 +156,7 @@ def open_trace(
         raise BadValue(f"it applies to recordings only: add --read, or {remedy}", "since")
     from cmtrace.session.live import Live
 
-    return Events(Live(filters, options, tell, duration_ns), None, count)
+    return Events(Live(filters, options, tell, duration_ns), None, count, filters.harmless is False)
 
 
 @naming_descriptor_shortage()
@@ -160,7 +170,8 @@ def open_recordings(
 ) -> "Events[Replay]":
     from cmtrace.recording.replay import Replay
 
-    return Events(Replay([*map(Path, paths)], filters, warn, private_data), duration_ns, count)
+    replay = Replay([*map(Path, paths)], filters, warn, private_data)
+    return Events(replay, duration_ns, count, filters.harmless is False)
 
 
 @naming_descriptor_shortage()
@@ -188,6 +199,14 @@ def _warn_of_damage(message: str) -> None:
     warnings.warn(message, RecordingWarning, stacklevel=1)
 
 
+def _options(engine: str, stall: str | float, hooks: str = "auto") -> Options:
+    return Options(
+        engine=keywords.choice("engine", engine, ENGINES, "an engine"),
+        hooks=keywords.choice("hooks", hooks, HOOKS, "a kind of hook"),
+        stall_ns=parse_option("stall", stall_time, stall),
+    )
+
+
 def trace(
     *,
     duration: str | float | None = None,
@@ -205,11 +224,8 @@ def trace(
     The arguments are the command line's options. A duration without a unit is in seconds, and
     counts from when this returns.
     """
-    options = Options(
-        engine=keywords.choice("engine", engine, ENGINES, "an engine"),
-        hooks=keywords.choice("hooks", hooks, HOOKS, "a kind of hook"),
+    options = _options(engine, stall, hooks).but(
         buffer_size=parse_option("buffer_size", ring_size, buffer_size),
-        stall_ns=parse_option("stall", stall_time, stall),
         phases=keywords.flag("phases", phases),
         private_data=keywords.flag("private_data", private_data),
     )
@@ -246,12 +262,37 @@ def sockets(
         if filters.get(name) is not None:
             raise BadValue(f"{name} selects events, and not sockets: leave it out", name)
     parsed, states = keywords.filters(filters, ()), parse_states(state)
-    options = Options(
-        engine=keywords.choice("engine", engine, ENGINES, "an engine"),
-        stall_ns=parse_option("stall", stall_time, stall),
-    )
+    options = _options(engine, stall)
     if paths:
         found = recorded_sockets(keywords.paths(paths), parsed, _warn_of_damage)
     else:
         found = live_sockets(parsed, options, lambda note: None)
     return in_states(found, states)
+
+
+def why(
+    *paths: PathName,
+    duration: str | float | None = None,
+    stall: str | float = "3s",
+    engine: str = "auto",
+    hooks: str = "auto",
+    **filters: "Unpack[FilterOptions]",
+) -> "list[Problem]":
+    """What is wrong, most serious first: in these recordings, or on this host in the next 5 s."""
+    from cmtrace.diagnosis import sources
+
+    asked, live = keywords.filters(filters, sources.KINDS), not paths
+    options = _options(engine, stall, hooks).but(lists_sockets=True)
+    ns = None if duration is None else parse_option("duration", values.duration_ns, duration)
+    wanted = sources.source_filters(asked, live)
+    reports: list[Report] = []
+    with (
+        open_trace(wanted, options, ns or sources.DEFAULT_NS)
+        if live
+        else open_recordings(keywords.paths(paths), wanted, _warn_of_damage, duration_ns=ns)
+    ) as events:
+        diagnosis = sources.diagnosis_of(events.source, live, asked, reports.append)
+        for batch in events.batches():
+            diagnosis.add(batch)
+        diagnosis.finish()
+    return reports[0].problems

@@ -4,16 +4,16 @@ groups:
     rules:
       - alert: ConnectsFailing
         expr: |
-          sum by (instance, proto, port) (rate(cmtrace_events_total{event="connect", outcome="failed"}[5m])) > 0.1
+          sum by (instance, proto, port) (rate(cmtrace_problems_total{event="connect"}[5m])) > 0.1
           and
-          sum by (instance, proto, port) (rate(cmtrace_events_total{event="connect", outcome="failed"}[5m]))
+          sum by (instance, proto, port) (rate(cmtrace_problems_total{event="connect"}[5m]))
             / sum by (instance, proto, port) (rate(cmtrace_events_total{event="connect"}[5m])) > 0.05
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: Over 5% of connects from {{ $labels.instance }} to port {{ $labels.port }} fail.
-          description: Run `cmtrace --port {{ $labels.port }} --failed` there to see why.
+          summary: Over 5% of connects from {{ $labels.instance }} to port {{ $labels.port }} fail or are retried.
+          description: Run `cmtrace why --port {{ $labels.port }}` there.
 
       - alert: ListenQueueOverflow
         expr: |

@@ -119,6 +119,13 @@ INLINE void on_socket_return(int fd)
 		begin_setup(sk, call.entered_ns);
 }
 
+INLINE bool is_ipv6_loopback(const struct address *address)
+{
+	const u32 *words = address->words;
+
+	return !(words[0] | words[1] | words[2]) && words[3] == __builtin_bswap32(1);
+}
+
 INLINE void on_bind_return(struct record *record, int result)
 {
 	struct call call;
@@ -140,6 +147,8 @@ INLINE void on_bind_return(struct record *record, int result)
 	record->conn = next_conn_number();
 	read_socket_address(&tuple->laddr, &tuple->lport, call.address, true);
 	record->id.outcome.evidence |= EVIDENCE(IN_BIND) | (tuple->lport ? 0 : EVIDENCE(NO_PORT));
+	if (!tuple->lport && is_ipv6_loopback(&tuple->laddr)) /* Go asks so whether the host has IPv6 */
+		record->id.outcome.evidence |= EVIDENCE(PROBE);
 	add_port_holder(record, sk);
 	add_port_range(record, sk);
 	emit(record);
@@ -224,6 +233,9 @@ INLINE void on_connect_return(struct record *record, enum depth depth, int resul
 	if (!conn)
 		return;
 	record->conn = conn->number;
+	scratch_of(record)->tuple = *tuple;
+	note_ending(record, record->id.owner.pid, CONNECT_FAILED, record->conn, call.entered_ns,
+		    record->time_ns);
 	finish_setup(record, sk, 0);
 	emit(record);
 }

@@ -126,6 +126,7 @@ INLINE void judge_attempt(struct record *record, struct sock *sk)
 {
 	u32 retries = READ(TCP_SOCK(sk)->total_retrans);
 
+	record->flow = flow_of_attempt(own_isn(sk, ROLE_CLIENT));
 	ADD_SECTION(record, queues)->retransmits = retries;
 	if (retries > 1)
 		record->id.outcome.evidence |= EVIDENCE(FAILED);

@@ -20,6 +20,8 @@ struct listener {
 	u32 queue_depth;
 	u32 queue_limit;
 	u8 v6_only;
+	u8 signal; /* that killed its process, if that is why it closed */
+	bool oom_killed;
 };
 
 struct binder {
@@ -83,7 +85,8 @@ INLINE void register_listener(struct sock *sk, u32 inode, const struct record *o
 	note_listener_change(inode);
 }
 
-INLINE void retire_listener(struct sock *sk, u32 inode, u64 now, bool ever_listened)
+INLINE void retire_listener(struct sock *sk, u32 inode, u64 now, bool ever_listened, u8 signal,
+			    bool oom_killed)
 {
 	struct listener *listener = map_find(listeners, &inode);
 
@@ -97,6 +100,8 @@ INLINE void retire_listener(struct sock *sk, u32 inode, u64 now, bool ever_liste
 	listener->drops = READ(sk->sk_drops.counter);
 	listener->queue_depth = READ(sk->sk_ack_backlog);
 	listener->queue_limit = READ(sk->sk_max_ack_backlog);
+	listener->signal = signal;
+	listener->oom_killed = oom_killed;
 	listener->closed_ns = ever_listened ? now : listener->opened_ns;
 	note_listener_change(inode);
 }

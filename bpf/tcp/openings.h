@@ -1,6 +1,7 @@
 /* The end of a handshake: a connect's outcome, and an accept. */
 #pragma once
 #include "evidence.h"
+#include "fallbacks.h"
 #include "peers.h"
 
 /* The ports from which the kernel chooses: net.ipv4.ip_local_port_range. */
@@ -73,6 +74,15 @@ INLINE void report_connect(struct record *record, struct conn *conn, struct sock
 		return;
 	finish_setup(record, sk, 0);
 	emit(record);
+}
+
+INLINE void note_handshake_ending(struct record *record, const struct conn *conn, struct sock *sk,
+				  bool failed, u64 now)
+{
+	enum ending ending = !failed ? CONNECTED : READ(sk->sk_err) ? CONNECT_FAILED : CONNECT_ABANDONED;
+
+	scratch_of(record)->tuple = conn->tuple;
+	note_ending(record, conn->owner.pid, ending, conn->flow ?: conn->number, conn->began_ns, now);
 }
 
 /* Whether the caller is the one to report the accept. Two that ask at the same instant may both

@@ -117,6 +117,25 @@ INLINE bool ring_is_quiet(void)
 	return bpf_ringbuf_query(MAP(tcp_ring), BPF_RB_AVAIL_DATA) < SETTINGS.ring_bytes / 512;
 }
 
+#define JUDGED_IN_A_SECOND 100
+/* The second, and in the low half the failures that were sent in it to be judged. */
+DEFINE_MAP(judged_failures, ARRAY, 1, u32, u64);
+
+/* Only Python can tell that a failure was a fallback. It takes the rest to be like those it has seen. */
+INLINE bool may_be_fallback(const struct outcome *outcome, u64 now)
+{
+	if (!SETTINGS.tcp.counts_fallbacks || !(outcome->evidence & EVIDENCE(FAILED)) ||
+	    (outcome->kind != KIND_CONNECT && outcome->kind != KIND_REJECT))
+		return false;
+
+	u64 *judged = map_single(judged_failures), second = now >> 30;
+
+	if (!judged)
+		return false;
+	*judged = *judged >> 32 == second ? *judged + 1 : second << 32;
+	return (u32)*judged < JUDGED_IN_A_SECOND;
+}
+
 INLINE void send_on(struct scratch *scratch)
 {
 	struct session *state = map_single(session);
@@ -139,9 +158,10 @@ INLINE void send_on(struct scratch *scratch)
 	if (id->outcome.evidence & EVIDENCE(INCOMPLETE))
 		COUNT(lost_evidence);
 
-	bool counted = SETTINGS.tcp.counting && !(cause_is_open(&id->outcome) && ring_is_quiet());
+	bool for_python = cause_is_open(&id->outcome) || may_be_fallback(&id->outcome, record->time_ns);
+	bool counted = SETTINGS.tcp.counting && !(for_python && ring_is_quiet());
 
-	if (counted || may_fold(record)) {
+	if (SETTINGS.tcp.counting ? counted : may_fold(record)) {
 		*key = (struct tally_key){ .id = *id, .epoch = state->epoch };
 		if (counted) {
 			count_record(record, key);

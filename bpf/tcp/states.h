@@ -56,6 +56,7 @@ INLINE void begin_connect(struct record *record, struct sock *sk, u64 now)
 	conn->owner = *owner;
 	conn->old_port = READ(sk->__sk_common.skc_num) ? 0 : local_port(sk);
 	conn->attempt.strays_before = count_strays();
+	note_next_attempt(owner->pid, (u64)sk, now);
 }
 
 /* Without call hooks, a listen is held until Python asks for it, and thousands may come first. */
@@ -125,8 +126,10 @@ INLINE void begin_child(struct record *record, struct sock *sk, u64 now)
 INLINE void end_listen(struct record *record, struct conn *conn, struct sock *sk, u64 now)
 {
 	bool listened = has_flag(sk, KERNEL_ENUM(sock_flags, SOCK_RCU_FREE));
+	u64 death = death_evidence();
 
-	retire_listener(sk, conn->inode, now, listened);
+	retire_listener(sk, conn->inode, now, listened, death ? fatal_signal() : 0,
+			death & EVIDENCE(OOM_KILLED));
 	if (!listened)
 		return;
 	emit_state(record, conn, TCP_LISTEN, TCP_CLOSE, now, since(conn->changed_ns, now));
@@ -201,6 +204,7 @@ INLINE u64 advance(struct record *record, struct conn *conn, struct sock *sk, in
 	note_closer(conn, sk, old, new);
 
 	if (opening && conn->role == ROLE_CLIENT) {
+		note_handshake_ending(record, conn, sk, new == TCP_CLOSE, now);
 		report_connect(record, conn, sk, new == TCP_CLOSE, now);
 		end_attempt(&conn->attempt);
 	}
@@ -227,6 +231,8 @@ INLINE u64 advance(struct record *record, struct conn *conn, struct sock *sk, in
 /* A socket that the filters hide may be the other end of one that they show. Gives as advance(). */
 INLINE u64 advance_hidden(struct record *record, struct sock *sk, int old, int new)
 {
+	if (old == TCP_SYN_SENT && kind_wanted(KIND_REJECT))
+		note_hidden_ending(record, sk, new == TCP_CLOSE);
 	if (old == TCP_SYN_SENT && new == TCP_ESTABLISHED)
 		await_server(sk, flow_of_opening_client(sk), NULL);
 	if (old == TCP_SYN_RECV && new == TCP_ESTABLISHED)

@@ -1,8 +1,8 @@
 /* What an end that fails leaves for the other end's event, whatever the filters hide. Python looks
  * it up, as by then the reset has arrived and both ends have left theirs. */
 #pragma once
+#include "closes.h"
 #include "drops.h"
-#include "endings.h"
 
 /* Without an entry, the owner is known only if it is closing the socket, or is older than we are. */
 INLINE void find_closer(struct owner *owner, const struct outcome *outcome, u32 inode)
@@ -48,13 +48,18 @@ SUBPROGRAM int testify(u32 slot, u64 sk_address, u32 old, u32 new, u64 trouble)
 		id->owner = conn->owner;
 	else
 		find_closer(&id->owner, &id->outcome, testimony->inode);
+
+	u64 key = testimony_key(flow_of_socket(sk, id->outcome.role), id->outcome.role);
+
+	if (id->outcome.evidence & EVIDENCE(FAILED))
+		judge_harm(slot, sk_address, 0, other_ends_key(key), false);
 	read_tuple(&testimony->tuple, sk);
 	set_peer(&testimony->owner, &id->owner, testimony->tuple.netns);
 	testimony->outcome = id->outcome;
 	testimony->time_ns = record->time_ns;
 	testimony->unread_bytes = totals->unread_bytes;
+	testimony->bytes_received = totals->bytes_received;
 
-	u64 key = testimony_key(flow_of_socket(sk, id->outcome.role), id->outcome.role);
 	struct testimony *earlier = map_find(testimonies, &key);
 
 	/* Whatever befalls a socket after its application has failed is only a result of that. */

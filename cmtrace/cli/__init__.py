@@ -14,9 +14,11 @@ from cmtrace.cli.summary import summary
 from cmtrace.cli.timeline import timeline
 from cmtrace.cli.top import top
 from cmtrace.cli.trace import trace
+from cmtrace.cli.why import why
 from cmtrace.version import VERSION
 
-_COMMANDS = [trace, sockets, summary, latency, top, timeline, record, serve, explain, doctor, demo]
+_COMMANDS = [why, trace, sockets, summary, latency, top, timeline, record, serve]
+_COMMANDS += [explain, doctor, demo]
 
 
 @click.group("cmtrace", cls=Group, commands=_COMMANDS, context_settings=SETTINGS)
@@ -30,6 +32,7 @@ def main() -> None:
     \b
     Examples:
       sudo cmtrace demo                      see it work
+      sudo cmtrace why                       what is wrong, and what to do
       sudo cmtrace --port 5432               each connection to or from a port
       sudo cmtrace --pid 812 --failed        what fails in a process and its children
       sudo cmtrace -- curl http://db:8080/   one command's connections

@@ -20,7 +20,7 @@ from cmtrace.run.feed import run_live
 if TYPE_CHECKING:
     from cmtrace.session.live import Live
 
-_TRIGGERS = ("failed", *CAUSES)
+_TRIGGERS = ("problem", "failed", *CAUSES)
 _FLIGHT = "Flight recorder"
 _RECORD = [
     Option(
@@ -33,7 +33,11 @@ _RECORD = [
     Option("Output", "--max-size", "Start a new file at this size, such as 100M.", type=SIZE),
     Option("Output", "--max-files", "Keep only this many of the run's files.", type=POSITIVE),
     options.listed(
-        _FLIGHT, "--trigger", "CAUSE", "Write only around these causes, or failed.", _TRIGGERS
+        _FLIGHT,
+        "--trigger",
+        "CAUSE",
+        "Write only around these causes; or problem, for what `why` would list; or failed.",
+        _TRIGGERS,
     ),
     Option(_FLIGHT, "--before", "How far back to keep.  [default: 30s]", type=DURATION),
     Option(_FLIGHT, "--after", "How long to go on.  [default: 5s]", type=DURATION),
@@ -59,7 +63,7 @@ def record(
     \b
     Examples:
       sudo cmtrace record --port 5432 -o db-%h-%t.jsonl.gz --max-size 100M --max-files 10
-      sudo cmtrace record --trigger failed --before 30s --after 5s -o incidents.jsonl
+      sudo cmtrace record --trigger problem --before 30s --after 5s -o incidents.jsonl
     """
     from cmtrace.recording.files import Files, expand, is_stream
     from cmtrace.recording.header import describe

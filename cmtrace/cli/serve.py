@@ -46,7 +46,8 @@ def serve(listen: tuple[str, int], max_ports: int, **shared: Any) -> None:
     from cmtrace.views.metrics import Metrics
 
     request = parse_request(shared).with_options(interactive=False)
-    request = request.counted_in_kernel(["port"], timing=True, max_ports=max_ports).with_phases()
+    fields = ["port", "harmless"]
+    request = request.counted_in_kernel(fields, timing=True, max_ports=max_ports).with_phases()
 
     def make_view(live: "Live") -> View:
         about = {"version": VERSION, "engine": live.session.engine.name.lower()}

@@ -9,10 +9,11 @@ from cmtrace.errors import CmtraceError
 from cmtrace.events import NS_PER_S, Event, Lost, Socket, format_time, make
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import recorded_lines
+from cmtrace.model.problems import needs_attention
 from cmtrace.model.states import in_states
 from cmtrace.recording.files import Files
 
-ANY_FAILURE = "failed"
+ANY_FAILURE, ANY_PROBLEM = "failed", "problem"
 _FLUSH_S = 0.5
 _FLUSH_BYTES = 1 << 20
 #: What Python spends on a kept event, beyond its line.
@@ -112,7 +113,8 @@ class FlightRecorder(View):
         lines = recorded_lines(batch.events).splitlines(keepends=True)
         for event, line in zip(batch.events, lines, strict=True):
             if self._is_trigger(event):
-                self._open_incident(event.time_ns, event.cause or event.errno or "a failure")
+                reason = event.cause or event.errno or ("a retry" if event.ok else "a failure")
+                self._open_incident(event.time_ns, reason)
             # A loss is timed when it is noticed, but began just after the event before it.
             self._in_incident = event.time <= self._writing_until or (
                 self._in_incident and type(event) is Lost
@@ -145,6 +147,8 @@ class FlightRecorder(View):
 
     def _is_trigger(self, event: Event) -> bool:
         if event.cause in self._triggers:
+            return True
+        if ANY_PROBLEM in self._triggers and needs_attention(event):
             return True
         return not event.ok and ANY_FAILURE in self._triggers and type(event) is not Lost
 

@@ -12,6 +12,7 @@ from cmtrace.errors import CmtraceError, naming_descriptor_shortage
 from cmtrace.host.output import say
 from cmtrace.host.start import starting
 from cmtrace.model.batch import View
+from cmtrace.model.text import plural
 from cmtrace.run import ready
 from cmtrace.run.child import OWN_FAILURE, Child
 from cmtrace.run.control import Control
@@ -29,15 +30,25 @@ if TYPE_CHECKING:
 _GRACE_S = 0.2
 
 
-def run(request: Request, make_view: Callable[["Live | Replay"], View]) -> NoReturn:
-    """The view is made once the source works, and a failed start leaves no file changed."""
+def run(
+    request: Request, make_view: Callable[["Live | Replay"], View], status: Callable[[], int] = int
+) -> NoReturn:
+    """The view is made once the source works, and a failed start leaves no file changed.
+
+    `status` gives the exit status of a run that has no command.
+    """
+    request = request.for_people()
     if request.read:
-        sys.exit(_replay(request, make_view))
-    run_live(request, make_view)
+        _replay(request, make_view)
+        sys.exit(status())
+    run_live(request, make_view, status=status)
 
 
 def run_live(
-    request: Request, make_view: Callable[["Live"], View], as_caller: bool = True
+    request: Request,
+    make_view: Callable[["Live"], View],
+    as_caller: bool = True,
+    status: Callable[[], int] = int,
 ) -> NoReturn:
     if request.ready_file:
         ready.clear(request.ready_file)
@@ -46,7 +57,7 @@ def run_live(
     run = LiveRun(request, None)
     with stopping_on_signals(run.stop), run.open():
         run.feed(make_view)
-    sys.exit(0)
+    sys.exit(status())
 
 
 def _trace_command(request: Request, make_view: Callable[["Live"], View], as_caller: bool) -> int:
@@ -75,7 +86,7 @@ def _trace_command(request: Request, make_view: Callable[["Live"], View], as_cal
         return command.end()
 
 
-def _replay(request: Request, make_view: Callable[["Replay"], View]) -> int:
+def _replay(request: Request, make_view: Callable[["Replay"], View]) -> None:
     progress, stopped = Progress(), False
     limits = (request.duration_ns, request.count)
     events = api.open_recordings(
@@ -101,7 +112,12 @@ def _replay(request: Request, make_view: Callable[["Replay"], View]) -> int:
     for note in events.notes:
         say(note)
     progress.say_losses()
-    return 0
+    say_hidden(events.hidden)
+
+
+def say_hidden(count: int) -> None:
+    if count:
+        say(f"not shown: {plural(count, 'harmless failure')}; --harmless shows them")
 
 
 class LiveRun:
@@ -140,6 +156,7 @@ class LiveRun:
                 if time.monotonic() >= self._stop_at:
                     live.stop()
             self._view.finish()
+        say_hidden(self._events.hidden)
         live.session.detach_for_good()
 
     def _start(self, make_view: Callable[["Live"], View]) -> None:
@@ -169,6 +186,6 @@ class LiveRun:
         else:
             live.switch(word == "enable")
         for batch in live.pending():
-            self._view.add(self._events.within_count(batch))
+            self._view.add(self._events.wanted_part(batch))
         if word == "dump":
             self._view.dump()

@@ -38,6 +38,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
     output: Path | None = None
     format: str = "text"
+    #: Whether a live run ends with its counts of events.
+    totals: bool = True
 
     @property
     def data_on_stdout(self) -> bool:
@@ -56,6 +58,13 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         fields = tuple(fields)
         if COUNTABLE.issuperset(fields) and not self.count:
             return self.with_options(counting=Counting(fields, timing, max_ports=max_ports))
+        return self
+
+    def for_people(self) -> "Request":
+        """Text that is asked for failures leaves the harmless ones out. Programs still get them."""
+        filters = self.filters
+        if self.format == "text" and filters.harmless is None and (filters.failed or filters.problems):
+            return self.but(filters=filters.but(harmless=False))
         return self
 
     def with_phases(self) -> "Request":

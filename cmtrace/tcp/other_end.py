@@ -96,6 +96,9 @@ def _take_testimony(case: Case, testimony: Testimony) -> None:
     cause = _cause_of(testimony, case)
     case.peer = Peer(testimony.netns, owner, cause, testimony.unread_bytes, death=death)
     set_translation(case.event, testimony.remote, testimony.local)
+    # The first to fail could not know what that would cost the other.
+    if testimony.outcome.has("failed") and not testimony.outcome.harmless:
+        case.event.harmless = None
 
 
 def _other_side_of_stall(outcome: Outcome, peer: Holder) -> str | None:

@@ -30,6 +30,12 @@ class Outcome(NamedTuple):
         """Whether it is about a connection that opened, and not about a handshake or a call."""
         return self.kind in ("close", "stall", "socket")
 
+    @property
+    def harmless(self) -> str | None:
+        if self.has("probe"):
+            return "probe"
+        return "deliberate_reset" if self.has("nothing_lost") else None
+
     def has(self, evidence: str) -> bool:
         return self.evidence[evidence]
 

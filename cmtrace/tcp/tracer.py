@@ -19,6 +19,7 @@ from cmtrace.session.tracer import ProbeTracer
 from cmtrace.tcp import canary, hooks, inventory
 from cmtrace.tcp.counts import Counts
 from cmtrace.tcp.decode import TcpDecoder
+from cmtrace.tcp.fallbacks import Fallbacks
 from cmtrace.tcp.inquiry import Inquiry
 from cmtrace.tcp.listeners import Listeners
 from cmtrace.tcp.lookups import Lookups
@@ -61,6 +62,12 @@ def _choices(options: Options) -> list[str]:
     if options.hooks != "auto":
         return [options.hooks]
     return [*hooks.FUNCTION_HOOKS, *["syscall"] * options.interactive, "tracepoint"]
+
+
+def _tells_fallbacks(session: Session) -> bool:
+    """A table that has no use for `harmless` is spared the cost of that."""
+    counting = session.options.counting
+    return not counting or "harmless" in counting.fields or session.filters.harmless is False
 
 
 def plan(session: Session, choice: str) -> Plan:
@@ -106,6 +113,7 @@ def plan(session: Session, choice: str) -> Plan:
         "function_hooks": choice in hooks.FUNCTION_HOOKS,
         "phases": phases,
         "counting": bool(counting),
+        "counts_fallbacks": bool(counting) and _tells_fallbacks(session),
         "timing": bool(counting and counting.timing),
         "max_connections": min(options.max_connections, _LARGEST_U32),
         "max_ports": max_ports,
@@ -132,6 +140,7 @@ class TcpTracer(ProbeTracer):
         self.decoder = TcpDecoder(types, session.clock, session.owners, outcomes, self.inquiry)
         self._counts = Counts(session, types, self.decoder)
         self._translations = LateTranslations(session, types)
+        self._fallbacks = Fallbacks(session, types, self.ring.crowded)
 
     def blind_spots(self) -> list[BlindSpot]:
         return self.probes.blind_spots() + [_UNTRACED_RESETS] * self._misses_resets
@@ -145,8 +154,7 @@ class TcpTracer(ProbeTracer):
         records = self.ring.read() + self._turned_away()
         self.listeners.refresh()
         events = self.decoder.decode(records)
-        batch.events += self._translations.apply(events, len(records) < BATCH_RECORDS)
-        batch.events += self.inquiry.answered(final=not self._session.state.enabled)
+        self._add(Batch(self._translations.apply(events, len(records) < BATCH_RECORDS)), batch)
 
     def release(self) -> None:
         self._release(stopping=True)
@@ -154,13 +162,22 @@ class TcpTracer(ProbeTracer):
     def sweep(self, batch: Batch, enabled: bool) -> None:
         self._release(stopping=False)
         self.listeners.refresh()
-        self._counts.sweep(batch)
-        batch.events += self.inquiry.answered(final=not self._session.state.enabled)
+        self._counts.sweep(counted := Batch())
+        self._add(counted, batch)
 
     def close(self) -> None:
         self.inquiry.close()
         self._translations.close()
         super().close()
+
+    def _add(self, new: Batch, batch: Batch) -> None:
+        """With the events that had waited for the inquiry."""
+        new.events += self.inquiry.answered(final=not self._session.state.enabled)
+        if _tells_fallbacks(self._session):
+            self._fallbacks.mark(new.events)
+        batch.events += new.events
+        batch.other += new.other
+        batch.counted_timings += new.counted_timings
 
     def _turned_away(self) -> list[bytes]:
         """The records that the ring refused, up to where it has been read."""

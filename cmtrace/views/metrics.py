@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from cmtrace.events import NS_PER_S, Event, Lost
 from cmtrace.model.batch import Batch, Health, View
+from cmtrace.model.problems import needs_attention
 from cmtrace.model.text import endpoint
 from cmtrace.views.histogram import Histogram
 from cmtrace.views.http import Server
@@ -38,6 +39,13 @@ def _histograms(name: str, meaning: str, label: str, histograms: Histograms) -> 
     return family
 
 
+def _counters(name: str, meaning: str, names: list[str], counts: Counter[tuple[str, ...]]) -> Metric:
+    family = CounterMetricFamily(name, meaning, labels=names)
+    for labels, count in counts.items():
+        family.add_metric(labels, count)
+    return family
+
+
 def _cause(event: Event) -> str:
     """A port's successful accepts are one series, whether or not they were retried."""
     return "" if event.ok and event.event == "accept" else event.cause or ""
@@ -51,6 +59,7 @@ class Metrics(View, Collector):
         self._lock = threading.Lock()
         self._ports: set[int] = set()
         self._events: Counter[tuple[str, ...]] = Counter()
+        self._problems: Counter[tuple[str, ...]] = Counter()
         self._handshakes: Histograms = defaultdict(Histogram)
         self._phases: Histograms = defaultdict(Histogram)
         self._stop_serving: Callable[[], None] = lambda: None
@@ -69,9 +78,7 @@ class Metrics(View, Collector):
             for other, events in ((False, batch.events), (True, batch.other)):
                 for event in events:
                     if type(event) is not Lost:
-                        outcome = "ok" if event.ok else "failed"
-                        labels = (event.proto or "", event.event, outcome, _cause(event))
-                        self._events[(*labels, self._port(event, other))] += event.count
+                        self._count(event, self._port(event, other))
             for timing in batch.timings():
                 proto = timing.event.proto or ""
                 if timing.event.ok:
@@ -88,6 +95,12 @@ class Metrics(View, Collector):
         with self._lock:
             return [*self._traffic(), *self._health()]
 
+    def _count(self, event: Event, port: str) -> None:
+        proto, outcome = event.proto or "", "ok" if event.ok else "failed"
+        self._events[proto, event.event, outcome, _cause(event), port] += event.count
+        if needs_attention(event):
+            self._problems[proto, event.event, event.cause or "", port] += event.count
+
     def _port(self, event: Event, other: bool) -> str:
         if other or not event.port:
             return _OTHER if other else ""
@@ -97,11 +110,11 @@ class Metrics(View, Collector):
         return str(event.port) if event.port in self._ports else _OTHER
 
     def _traffic(self) -> Iterator[Metric]:
-        names = ("proto", "event", "outcome", "cause", "port")
-        events = CounterMetricFamily("cmtrace_events", "Connection events.", labels=names)
-        for labels, count in self._events.items():
-            events.add_metric(labels, count)
-        yield events
+        names = ["proto", "event", "outcome", "cause", "port"]
+        yield _counters("cmtrace_events", "Connection events.", names, self._events)
+        meaning = "Events that failed, stalled or were retried, apart from harmless ones."
+        names = ["proto", "event", "cause", "port"]
+        yield _counters("cmtrace_problems", meaning, names, self._problems)
         meaning = "From the first SYN or REQ to success."
         yield _histograms("cmtrace_handshake_seconds", meaning, "port", self._handshakes)
         meaning = "Each phase of a successful connection's set-up."

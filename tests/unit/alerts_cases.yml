@@ -11,6 +11,15 @@ tests:
         values: 0+6000x20
       - series: cmtrace_events_total{instance="b", proto="tcp", port="80", event="connect", outcome="failed"}
         values: 0+60x20
+      - series: cmtrace_problems_total{instance="a", proto="tcp", port="80", event="connect"}
+        values: 0+60x20
+      - series: cmtrace_problems_total{instance="b", proto="tcp", port="80", event="connect"}
+        values: 0+60x20
+      # Each of its connects falls back from IPv6, so half fail and none is a problem.
+      - series: cmtrace_events_total{instance="c", proto="tcp", port="80", event="connect", outcome="ok"}
+        values: 0+600x20
+      - series: cmtrace_events_total{instance="c", proto="tcp", port="80", event="connect", outcome="failed"}
+        values: 0+600x20
       - series: cmtrace_events_total{instance="b", port="80", event="reject", cause="accept_queue_full"}
         values: _x9 3+0x11
       - series: cmtrace_lost_events_total{instance="a"}

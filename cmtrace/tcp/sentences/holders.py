@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ipaddress import ip_address
 
 from cmtrace.model.text import duration, endpoint, process
-from cmtrace.tcp.case import Case, who
+from cmtrace.tcp.case import Case, killing, who
 from cmtrace.tcp.listeners import Listener
 from cmtrace.tcp.lookups import Holder
 
@@ -107,6 +107,12 @@ def _listener_elsewhere(c: Case) -> str:
     return f"; {endpoint(best.address, to.port)} has a listener ({owner}) in {name}{twin}{more}"
 
 
+def _end_of(c: Case, listener: Listener) -> str:
+    if not ((entry := listener.entry) and entry.signal):
+        return "closed"
+    return killing(c.outcome.given(oom_killed=entry.oom_killed), entry.signal)
+
+
 def missing_listener(c: Case) -> str:
     to, present = c.sections["destination"], c.open_listeners()
     if c.event.port is None:
@@ -120,7 +126,7 @@ def missing_listener(c: Case) -> str:
     if gone and not present:
         last = max(gone, key=lambda each: each.closed_ns)
         ago = duration(c.time_ns - last.closed_ns)
-        return f"{sentence}; its listener{who(last.owner)} closed {ago} earlier"
+        return f"{sentence}; its listener{who(last.owner)} {_end_of(c, last)} {ago} earlier"
     other = _listener_elsewhere(c)
     if other and ip_address(to.address).is_loopback:
         return f"{sentence}, which is {c.netns_name(to.netns)}'s own loopback{other}"

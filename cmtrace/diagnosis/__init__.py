@@ -1,0 +1,1 @@
+"""`why`: from events and open sockets to a short list of what is wrong."""

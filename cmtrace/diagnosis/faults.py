@@ -1,0 +1,200 @@
+"""Gathers the connections that have one fault."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+from cmtrace.diagnosis.problem import OF_EVENTS
+from cmtrace.diagnosis.troubles import Trouble, is_of_handshake, real_addresses
+from cmtrace.events import Event
+from cmtrace.model.paths import Endpoint, beyond_nat, own_addresses
+from cmtrace.views.words import place
+
+T = TypeVar("T")
+#: A fault with one of these lies in a namespace or on a path, whichever port it shows on.
+_OF_NAMESPACES = ("conntrack_full", "conntrack_drop", "rp_filter")
+_OF_PATHS = ("no_route", "no_neighbor", "mtu_black_hole", "packet_loss", "no_ack")
+#: After these the client sends no further SYN, so a server's count is one of connects.
+_ANSWERED = ("no_listener", "firewall_reject")
+#: Past these, a scan's faults share one for each cause, and a fault's ends go unnamed.
+_MOST_FAULTS, MOST_NAMED = 2_000, 100
+#: More faults than this with one cause are listed singly only if each has such a share of it.
+_FEW, _NOTABLE_SHARE = 3, 0.1
+_fields_of = attrgetter(*OF_EVENTS)
+
+
+class Party(NamedTuple):
+    """One end, as far as it is known."""
+
+    host: str | None
+    netns: int | None
+    address: str | None
+    comm: str | None = None
+    pid: int | None = None
+    #: Its pod, container or namespace.
+    place: str | None = None
+
+    @property
+    def program(self) -> Hashable:
+        """Its workers have other pids, but the same name."""
+        return self.host, self.netns, self.comm
+
+
+def _party(own: Event | None, others: Event, address: str | None) -> Party:
+    """From its own event, or else from what the other end knew of it."""
+    if own and own.comm:
+        return Party(own.host, own.netns, address, own.comm, own.pid, place(own))
+    if others is not own and others.peer_netns:
+        return Party(others.host, others.peer_netns, address, others.peer_comm, others.peer_pid)
+    return Party(own.host, own.netns, address) if own else Party(None, None, address)
+
+
+def _gather(known: set[T], more: Iterable[T]) -> None:
+    if len(known) < MOST_NAMED:
+        known.update(more)
+
+
+class Fault:
+    def __init__(self, cause: str | None, example: Event) -> None:
+        self.cause = cause
+        #: The event whose sentence stands for all.
+        self.example = example
+        self.fields: dict[str, Any] = dict(zip(OF_EVENTS, _fields_of(example), strict=True))
+        self.clients: set[Party] = set()
+        self.servers: set[Party] = set()
+        #: The ends that have the cause, and their other ends.
+        self.owners: set[Party] = set()
+        self.peers: set[Party] = set()
+        #: The servers' own addresses, and those that the clients asked for.
+        self.services: set[Endpoint] = set()
+        self.dialled: set[Endpoint] = set()
+        self.first_time = self.last_time = example.time
+        self.has_failed = False
+        self.longest_stall_ns = 0
+        self._tally: Counter[str] = Counter()
+
+    @classmethod
+    def of(cls, trouble: Trouble) -> "Fault":
+        fault = cls(*trouble.verdict())
+        fault._describe_ends(trouble)
+        events = trouble.events
+        fault.first_time = min(event.time for event in events)
+        fault.last_time = max(event.time for event in events)
+        fault.has_failed = fault._has_failed(events)
+        fault.longest_stall_ns = max(getattr(e, "stalled_ns", 0) or 0 for e in events)
+        if getattr(fault.example, "state", None) != "LISTEN":
+            count = fault.example.count
+            fault._tally["by_clients"] = count * bool(trouble.end("client"))
+            fault._tally["by_servers"] = count * bool(trouble.end("server"))
+            fault._tally["joined"] = count == 1 and bool(fault.example.raddr)
+        return fault
+
+    @property
+    def count(self) -> int:
+        """A flood's rejects are folded, so they cannot be matched with their connects. Where the
+        clients resend, their own count is the true one."""
+        tally = self._tally
+        resent = is_of_handshake(self.example) and self.cause not in _ANSWERED
+        if tally["by_clients"] and resent:
+            return max(tally["joined"], tally["by_clients"])
+        return max(1, *tally.values()) if tally else 1
+
+    @property
+    def is_scan(self) -> bool:
+        """Strangers try many ports, which needs nobody as much as a service's fault does."""
+        return len(self.services) > _FEW and not any(each.comm for each in self.clients)
+
+    def culprit(self) -> Hashable:
+        """What is to be mended. Faults that have the same are one."""
+        event, (service,) = self.example, self.services
+        if self.cause in ("process_died", "fd_limit"):
+            return next(iter(self.owners)).program
+        if event.rule or self.cause in _OF_NAMESPACES:
+            return event.host, event.drop_netns, event.rule
+        address, port = service
+        is_loopback = address == "::1" or (address or "").startswith("127.")
+        scope = (event.host, event.netns) if is_loopback else None
+        return scope, address, None if self.cause in _OF_PATHS else port
+
+    def absorb(self, other: "Fault") -> None:
+        for name, value in other.fields.items():
+            self._compare(name, value, other)
+        if _fullness(other.example) >= _fullness(self.example):
+            self.example = other.example
+        for name in ("clients", "servers", "owners", "peers", "services", "dialled"):
+            _gather(getattr(self, name), getattr(other, name))
+        self.first_time = min(self.first_time, other.first_time)
+        self.last_time = max(self.last_time, other.last_time)
+        self.has_failed |= other.has_failed
+        self.longest_stall_ns = max(self.longest_stall_ns, other.longest_stall_ns)
+        self._tally += other._tally
+
+    def _compare(self, name: str, value: object, other: "Fault") -> None:
+        """What a server only counted says nothing against what is known of single connections."""
+        if _is_count(self.example) > _is_count(other.example):
+            self.fields[name] = value
+        elif _is_count(self.example) == _is_count(other.example) and self.fields[name] != value:
+            self.fields[name] = None
+
+    def _describe_ends(self, trouble: Trouble) -> None:
+        event, client, server = self.example, trouble.end("client"), trouble.end("server")
+        service = real_addresses(server or event).server
+        source = real_addresses(client or event).client[0]
+        of_client = _party(client, server or event, source)
+        of_server = _party(server, client or event, service[0])
+        self.clients, self.servers, self.services = {of_client}, {of_server}, {service}
+        asker = client or event
+        own = own_addresses(asker, asker.role == "client")
+        self.dialled = {(own if asker.role == "client" else beyond_nat(asker, own)).server}
+        is_clients = (event.role == "client") == (event.cause == self.cause)
+        self.owners = {of_client if is_clients else of_server}
+        self.peers = {of_server if is_clients else of_client}
+
+    @staticmethod
+    def _has_failed(events: list[Event]) -> bool:
+        """A dropped SYN has only delayed a connect that then succeeded."""
+        opened = any(event.ok and event.event in ("connect", "accept") for event in events)
+        return not opened and not all(event.ok for event in events)
+
+
+def _is_count(event: Event) -> bool:
+    return event.role == "server" and (event.count > 1 or not event.raddr)
+
+
+def _fullness(event: Event) -> tuple[bool, bool, bool, str]:
+    """The later event has seen more, as of a leak that grows."""
+    return not _is_count(event), not event.ok, event.event != "message", event.time
+
+
+class Faults:
+    def __init__(self) -> None:
+        self._faults: dict[Hashable, Fault] = {}
+
+    def add(self, trouble: Trouble) -> None:
+        fault = Fault.of(trouble)
+        key = fault.example.proto, fault.cause, fault.culprit()
+        if key not in self._faults and len(self._faults) >= _MOST_FAULTS:
+            key = fault.example.proto, fault.cause, None
+        if (known := self._faults.setdefault(key, fault)) is not fault:
+            known.absorb(fault)
+
+    def all(self) -> list[Fault]:
+        """The many small ones of a cause, as of a scan or a link that is down, come as one."""
+        by_cause = defaultdict(list)
+        for fault in self._faults.values():
+            by_cause[fault.example.proto, fault.cause].append(fault)
+        return [fault for group in by_cause.values() for fault in _without_tail(group)]
+
+
+def _without_tail(group: list[Fault]) -> list[Fault]:
+    notable = sum(fault.count for fault in group) * _NOTABLE_SHARE
+    tail = [fault for fault in group if fault.count < notable and not fault.example.rule]
+    # A stranger's scan must not swallow the failure of a process that is known.
+    known = [fault for fault in tail if any(client.comm for client in fault.clients)]
+    absorbed: set[Fault] = set()
+    for small in (known, [fault for fault in tail if fault not in known]):
+        for fault in small[1:] if len(small) > _FEW else ():
+            small[0].absorb(fault)
+            absorbed.add(fault)
+    return [fault for fault in group if fault not in absorbed]

@@ -1,0 +1,100 @@
+"""A report as text, JSON or CSV."""
+
+import os
+import textwrap
+
+import msgspec
+
+from cmtrace.diagnosis.diagnosis import Report
+from cmtrace.diagnosis.problem import Problem
+from cmtrace.events import NS_PER_S
+from cmtrace.host.output import Output, say
+from cmtrace.model.encoding import csv_lines, json_lines
+from cmtrace.model.text import duration, plural, printable
+
+_WIDTH, _LEAST_WIDTH = 100, 40
+_HARMLESS = {
+    "deliberate_reset": "resets that lost nothing",
+    "fallback": "fallbacks to another address",
+    "probe": "probes",
+}
+_NAMED_AT_MOST = 3
+NO_CONNECTION = "The command made no connection at all. Did a name lookup fail, or use UDP?"
+
+
+def _heading(report: Report) -> str:
+    warnings = sum(problem.warning for problem in report.problems)
+    counts = {"problem": len(report.problems) - warnings, "warning": warnings}
+    found = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
+    seconds = report.lasted_ns / NS_PER_S
+    lasted = f"{seconds:.0f} s" if 2 <= seconds < 120 else duration(report.lasted_ns)
+    sockets = f" and {plural(report.open_sockets, 'open socket')}" * bool(report.open_sockets)
+    return f"{found or 'No problem'}, in {lasted}{sockets}"
+
+
+def _harmless(report: Report) -> str:
+    def sort_of(sort: str) -> str:
+        makers = sorted(report.harmless_by.get(sort, ()))
+        named = ", ".join(makers[:_NAMED_AT_MOST]) + " and others" * bool(makers[_NAMED_AT_MOST:])
+        return _HARMLESS.get(sort, sort) + f", by {named}" * bool(named)
+
+    sorts = "; ".join(sort_of(sort) for sort, _ in report.harmless.most_common())
+    return f"Not counted: {report.harmless.total():,} harmless ({sorts})."
+
+
+def _closing(report: Report, of_command: bool) -> list[str]:
+    lines = [NO_CONNECTION] * (of_command and not report.had_connections)
+    if report.harmless:
+        lines.append(_harmless(report))
+    return [*lines, f"Not seen: {'; '.join(report.unseen)}."]
+
+
+def _as_sentence(text: str) -> str:
+    """A name or a setting at the start keeps its case."""
+    first, space, rest = text.partition(" ")
+    return f"{first.capitalize() if first.isalpha() and first.islower() else first}{space}{rest}."
+
+
+class _Text:
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        columns = os.get_terminal_size(output.fd).columns if os.isatty(output.fd) else 0
+        self._width = min(max(columns or _WIDTH, _LEAST_WIDTH), _WIDTH + 20)
+
+    def wrapped(self, text: str, indent: str = "", room: int = 0) -> list[str]:
+        """`room` is left free at the right."""
+        lines = textwrap.wrap(
+            printable(text), max(self._width - len(indent) - room, 20), break_on_hyphens=False
+        )
+        return [indent + line for line in lines] or [indent]
+
+    def entry(self, number: int, problem: Problem, indent: str) -> list[str]:
+        label = printable(problem.cause or problem.errno or "unknown")
+        first, *rest = self.wrapped(problem.summary, indent, len(label) + 2)
+        gap = " " * max(self._width - len(first) - len(label), 2)
+        paint, colour = self._output.paint, "yellow" if problem.warning else "red"
+        first = paint(f"{number:<{len(indent)}}{first[len(indent) :]}", "bold")
+        lines = [first + gap + paint(label, colour), *(paint(line, "bold") for line in rest)]
+        facts = _as_sentence(problem.detail) if problem.detail else ""
+        advice = f"It may follow from {problem.follows}." if problem.follows else problem.advice
+        for paragraph in filter(None, (facts, advice)):
+            lines += self.wrapped(paragraph, indent)
+        return lines
+
+
+def write(report: Report, output: Output, form: str, limit: int | None, of_command: bool) -> None:
+    problems, closing = report.problems[:limit], _closing(report, of_command)
+    if more := len(report.problems) - len(problems):
+        closing.insert(0, f"{more:,} more are not listed: raise --limit.")
+    if form == "text":
+        text, indent = _Text(output), " " * (len(str(len(problems))) + 2)
+        entries = [text.entry(n, problem, indent) for n, problem in enumerate(problems, 1)]
+        last = [output.paint(line, "dim") for each in closing for line in text.wrapped(each)]
+        output.print("\n\n".join(map("\n".join, [[_heading(report)], *entries, last])))
+        return
+    if form == "json":
+        output.write(json_lines(problems))
+    else:
+        output.write(csv_lines([Problem.__struct_fields__, *map(msgspec.structs.astuple, problems)]))
+    for line in (_heading(report), *closing):
+        say(printable(line))

@@ -1,0 +1,143 @@
+"""A fault in words: what befell whom, and what to do."""
+
+from collections.abc import Collection
+
+from cmtrace.causes import CAUSES
+from cmtrace.diagnosis.faults import MOST_NAMED, Fault, Party
+from cmtrace.diagnosis.problem import Problem
+from cmtrace.diagnosis.troubles import is_of_handshake
+from cmtrace.model.paths import Endpoint
+from cmtrace.model.text import duration, endpoint, plural
+
+#: What befell one connection. For several, "was" becomes "were".
+_FATES = {
+    "was refused": "no_listener refused firewall_reject consumer_reject listener_mismatch rejected",
+    "got no answer": "no_reply abandoned unanswered",
+    "was reset": "peer_reset unread_data linger_abort never_accepted data_after_close",
+    "timed out": "keepalive_timeout retransmit_timeout disconnect_timeout",
+    "was cut off": "process_died destroyed local_abort",
+    "was never closed": "close_wait",
+    "lost packets": "packet_loss",
+}
+_FATE_OF = {cause: fate for fate, causes in _FATES.items() for cause in causes.split()}
+#: Where the detail has these words, there is better advice than the cause's own.
+_ADVICE = {
+    "killed by the OOM killer": "Compare its cgroup's memory.max with its use; `dmesg` has both.",
+    "was killed by": "See why it died in its log, or with `coredumpctl`, and start it again.",
+    "own loopback": "Loopback is each container's own. Dial the listener's address instead.",
+    " is open on ": "Have the service listen on the address that its clients dial, or on all.",
+    " earlier": "See in its log why it stopped. To restart without a gap, keep its socket open.",
+    "hairpin mode is off": "Turn it on: `bridge link set dev PORT hairpin on`.",
+    "forgot the connection": "Send keepalives sooner than its idle time-out, or raise that.",
+}
+_ADVISED = ("no_listener", "process_died", "kernel_drop", "peer_reset", "retransmit_timeout")
+_FOR_A_RULE = "If this traffic is wanted, allow it ahead of that rule."
+_FOR_RETRIES = "Something on the way loses packets. Run `cmtrace why` at the other end too."
+_FOR_THE_UNKNOWN = "Run `cmtrace --problems` with the same filters to see each one."
+
+
+def _number(items: Collection[object], nouns: str) -> str:
+    return f"{MOST_NAMED} or more {nouns}" if len(items) >= MOST_NAMED else f"{len(items)} {nouns}"
+
+
+def _some(names: list[str], nouns: str) -> str:
+    return " and ".join(names) if len(names) <= 2 else _number(names, nouns)
+
+
+def _processes(parties: Collection[Party], hosts: bool) -> str:
+    """Empty if none is known."""
+    known = [party for party in parties if party.comm]
+    if len(comms := sorted({party.comm or "" for party in known})) != 1:
+        return _some(comms, "programs")
+    places, pids = {party.place for party in known}, {party.pid for party in known}
+    which = places.pop() if len(places) == 1 else None
+    if not which and len(pids) == 1 and (pid := pids.pop()):
+        which = f"pid {pid}"
+    on = _some(sorted({party.host for party in known if party.host}), "hosts") if hosts else ""
+    return comms[0] + (f" ({which})" if which else "") + (f" on {on}" if on else "")
+
+
+def _endpoints(ends: Collection[Endpoint]) -> str:
+    addresses, ports = {address for address, _ in ends}, {port for _, port in ends}
+    if len(ends) == 1 and None not in addresses | ports:
+        return endpoint(*next(iter(ends)))
+    if None in addresses or len(addresses) > 1:
+        where = "several addresses" if None in addresses else _number(addresses, "addresses")
+    else:
+        where = str(next(iter(addresses)))
+    if None in ports:
+        return f"several ports of {where}"
+    named = _some([str(port) for port in sorted(filter(None, ports))], "ports")
+    if len(ports) > 2:
+        return f"{named} of {where}"
+    return f"port{'s' * (len(ports) > 1)} {named} of {where}"
+
+
+def _client(fault: Fault, hosts: bool) -> str:
+    addresses = sorted({party.address for party in fault.clients if party.address})
+    return _processes(fault.clients, hosts) or _some(addresses, "addresses")
+
+
+def _server(fault: Fault, hosts: bool) -> str:
+    where = _endpoints(fault.services)
+    if len(fault.services) == 1 == len(dialled := fault.dialled - fault.services):
+        where = f"{where} (via {_endpoints(dialled)})"
+    process = _processes(fault.servers, hosts)
+    return f"{process} at {where}" if process else where
+
+
+def _fate(fault: Fault) -> str:
+    event = fault.example
+    if is_of_handshake(event) and not fault.has_failed:
+        return "had to retry"
+    if event.event in ("stall", "socket") and fault.longest_stall_ns and fault.cause != "close_wait":
+        return f"stalled for {duration(fault.longest_stall_ns)}"
+    if fate := _FATE_OF.get(fault.cause or ""):
+        return fate
+    return "was dropped" if event.drop_reason or event.event == "reject" else "failed"
+
+
+def _summary(fault: Fault, hosts: bool) -> str:
+    event, count = fault.example, fault.count
+    if event.event == "listen" or (event.event == "accept" and not event.ok):
+        who, times = _processes(fault.servers, hosts) or "a process", f", {count:,} times"
+        ends = endpoint(event.laddr, event.lport)
+        return f"{who} could not {event.event} on {ends}{times * (count > 1)}"
+    if getattr(event, "state", None) == "LISTEN":
+        return f"{_server(fault, hosts)} has a full accept queue"
+    noun = "connect" if is_of_handshake(event) else "connection"
+    if event.proto == "rdma":
+        noun = f"RDMA {noun}"
+    client, fate = _client(fault, hosts), _fate(fault)
+    if count > 1:
+        fate = fate.replace("was ", "were ")
+    parts = [plural(count, noun), client and f"from {client}", f"to {_server(fault, hosts)}", fate]
+    return " ".join(filter(None, parts))
+
+
+def _advice(fault: Fault) -> str:
+    detail = fault.example.detail or ""
+    if fault.example.rule and fault.cause in ("firewall_drop", "firewall_reject"):
+        return _FOR_A_RULE
+    for words, advice in _ADVICE.items() if fault.cause in _ADVISED else ():
+        if words in detail:
+            return advice
+    if fault.cause in CAUSES:
+        return CAUSES[fault.cause].check
+    return _FOR_THE_UNKNOWN if fault.has_failed else _FOR_RETRIES
+
+
+def problem_of(fault: Fault, follows: int | None, hosts: bool) -> Problem:
+    """`hosts` says whether the events are of several."""
+    known = CAUSES.get(fault.cause or "")
+    return Problem(
+        cause=fault.cause,
+        count=fault.count,
+        **fault.fields,
+        summary=_summary(fault, hosts),
+        detail=fault.example.detail or (known.meaning if known else None),
+        advice=_advice(fault),
+        follows=follows,
+        first_time=fault.first_time,
+        last_time=fault.last_time,
+    )
