@@ -7,19 +7,20 @@ from cmtrace.cli import options
 from cmtrace.cli.parsing import Command
 from cmtrace.errors import BadValue
 from cmtrace.host.output import Output
-from cmtrace.model.text import wrapped
+from cmtrace.model.text import shortened, wrapped
 
 
 @click.command(cls=Command, context_settings={"ignore_unknown_options": True})
 @click.argument("what", nargs=-1, shell_complete=options.completing(CAUSES))
 def explain(what: tuple[str, ...]) -> None:
-    """Explain a cause, errno, state, or drop or reject reason.
+    """Explain an error message, cause, errno, state, or drop or reject reason.
 
     It says what the word means, and what to check. Alone, it lists the causes.
 
     \b
     Examples:
       cmtrace explain no_listener
+      cmtrace explain "connection reset by peer"
       cmtrace explain ECONNREFUSED
       cmtrace explain IP_INHDR
       cmtrace explain rej 28
@@ -27,18 +28,19 @@ def explain(what: tuple[str, ...]) -> None:
     from difflib import get_close_matches
 
     from cmtrace.drops import DROPS, PREFIX
-    from cmtrace.guide.explain import lookup
+    from cmtrace.guide.explain import HARMLESS, lookup_message
 
     output, asked = Output(), " ".join(what)
     if not what:
         for cause in CAUSES.values():
             output.print(wrapped(cause.meaning, f"{cause.name:20}"))
         return
-    if not (entries := lookup(asked)):
-        close = get_close_matches(asked.lower(), CAUSES, n=1)
+    if not (entries := lookup_message(asked)):
+        close = get_close_matches(asked.lower(), [*CAUSES, *HARMLESS], n=1)
         close = close or get_close_matches(asked.upper().removeprefix(PREFIX), DROPS, n=1)
         hint = f"did you mean {close[0]}?" if close else "`cmtrace explain` lists the causes"
-        raise BadValue(f"{asked!r} is not a cause, errno, state, or drop or reject reason: {hint}")
+        known = "a cause, errno, state, drop or reject reason, or a message that cmtrace knows"
+        raise BadValue(f"{shortened(asked)!r} is not {known}: {hint}")
     for index, entry in enumerate(entries):
         output.print("\n" * bool(index) + output.paint(entry.title, "bold"))
         output.print(wrapped(entry.meaning, "  Means: "))

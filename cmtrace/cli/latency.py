@@ -11,9 +11,13 @@ from cmtrace.cli.arguments import parse_by, parse_request, parse_sort
 from cmtrace.cli.options import INTERVAL, LIVE_OR_RECORDED, grouping
 from cmtrace.cli.parsing import Tracing
 from cmtrace.host.output import Output
+from cmtrace.model.batch import View
 from cmtrace.run.feed import run
+from cmtrace.run.status import Remark
+from cmtrace.views.several import Several
 from cmtrace.views.tables import Layout, Tables
 
+_NOT_TIMED = "name lookups (DNS) and TLS are not traced, so their time is not here"
 _LATENCY = grouping(" too.", "count, p50, p90, p99, max, or a field of --by")
 
 
@@ -40,4 +44,9 @@ def latency(by: Sequence[str], sort: str | None, limit: int | None, **shared: An
     filters = request.filters
     aggregate = partial(Latency, failures=filters.failed or filters.problems or bool(filters.cause))
     intervals = bool(request.interval_ns)
-    run(request, lambda _: Tables(Output(request.output), layout, aggregate, intervals))
+
+    def make_view(_: object) -> View:
+        tables = Tables(Output(request.output), layout, aggregate, intervals)
+        return Several(tables, Remark(_NOT_TIMED)) if request.format == "text" else tables
+
+    run(request, make_view)

@@ -98,7 +98,7 @@ SOURCE = [
 ]
 WINDOW = [
     Option("Window", "--duration", "Stop after this long, such as 10s.", type=DURATION),
-    Option("Window", "--count", "Stop after this many events.", type=POSITIVE),
+    Option("Window", "-c --count", "Stop after this many events.", type=POSITIVE),
     Option("Window", "--control", "Take enable, disable and dump on this socket.", type=PATH),
     flag("Window", "--paused", "Trace nothing until the control socket says enable."),
     Option("Window", "--ready-file", "Create this once no event can be missed.", type=PATH),
@@ -141,7 +141,9 @@ TIME_FORMAT = choice("Output", "--time-format", TIME_FORMATS, "How text shows th
 
 
 def output(*formats: str) -> list[Option]:
+    """`Command` in cmtrace.cli.parsing turns --json into the format, so no command sees it."""
     return [
         choice("Output", "--format", formats, "json is one object per line."),
+        *[flag("Output", "--json", "The same as --format json.")] * ("json" in formats),
         Option("Output", "-o --output", "Write to this file.", type=PATH),
     ]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 import click
+from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
 from cmtrace.errors import BadValue, CmtraceError, naming_descriptor_shortage
@@ -15,9 +16,18 @@ from cmtrace.run.child import OWN_FAILURE, CannotRun
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 
+def _take_json_flag(ctx: click.Context) -> None:
+    if ctx.params.pop("json", False):
+        format = ctx.params["format"]
+        if format != "json" and ctx.get_parameter_source("format") == ParameterSource.COMMANDLINE:
+            raise BadValue(f"--format asks for {format!r}: give only one of the two", "json")
+        ctx.params["format"] = "json"
+
+
 class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         try:
+            _take_json_flag(ctx)
             with naming_descriptor_shortage():
                 return super().invoke(ctx)
         except BadValue as error:

@@ -30,8 +30,9 @@ def timeline(**shared: Any) -> None:
       cmtrace timeline -r client.jsonl -r server.jsonl --failed
       cmtrace timeline -r run.jsonl --format perfetto -o run.trace.json
     """
+    from cmtrace.views.ladder_text import TextLadders
     from cmtrace.views.perfetto import Perfetto
-    from cmtrace.views.timeline import Drawing, JsonLadders, TextLadders, Timeline, split_filters
+    from cmtrace.views.timeline import Drawing, JsonLadders, Timeline, split_filters
 
     request = parse_request(shared, KINDS)
     shows_phases = bool(request.options.phases)

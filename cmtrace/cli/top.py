@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -30,13 +31,15 @@ _TOP = [
 def top(by: Sequence[str], sort: str | None, limit: int | None, **shared: Any) -> None:
     """Watch rates, failures, stalls, latency and queues on one screen.
 
-    Keys: s sorts, g regroups, p pauses the screen, r resets the counts, q quits.
+    Keys: s sorts, g regroups, p pauses the screen, r resets the counts, q quits. The arrow keys
+    select a row, Enter opens its events, and Esc goes back.
 
     \b
     Examples:
       sudo cmtrace top
       sudo cmtrace top --port 443 --by raddr --sort failed
     """
+    from cmtrace.run.row_trace import RowTrace
     from cmtrace.views import screen
     from cmtrace.views import top as view
 
@@ -49,7 +52,15 @@ def top(by: Sequence[str], sort: str | None, limit: int | None, **shared: Any) -
 
     def make_view(live: "Live") -> View:
         shown = view.Top(
-            screen.Screen(), by, column, limit, live.backlogs, live.stop, live.open_counts
+            screen.Screen(),
+            by,
+            column,
+            limit,
+            live.backlogs,
+            live.stop,
+            live.open_counts,
+            trace_row=partial(RowTrace, live),
+            with_harmless=bool(request.filters.harmless),
         )
         live.watch(screen.KEYBOARD, shown.press)
         return shown

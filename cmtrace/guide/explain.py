@@ -1,4 +1,4 @@
-"""What `cmtrace explain` knows of causes, errnos, drop reasons, states and RDMA's other words."""
+"""What `cmtrace explain` knows of causes, errnos, drop reasons, states and error messages."""
 
 import errno
 import os
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from cmtrace import drops
 from cmtrace.causes import CAUSES, Cause
+from cmtrace.guide import messages
 from cmtrace.rdma import vocabulary
 
 
@@ -42,7 +43,17 @@ TCP_STATES = {
     "CLOSE": ("no connection: a socket's first and last state",
               "The close or connect event at the same moment says how it ended."),
 }
+HARMLESS = {
+    "deliberate_reset": "a reset that was sent on purpose, and by which nothing was lost, as at "
+                        "the end of a health check",
+    "fallback": "a connect failed, and the same process reached that port at another address at "
+                "once, as when it tries IPv6 and then IPv4",
+    "probe": "a connection or a bind that was made only to see whether it works",
+}
 # fmt: on
+_HARMLESS_CHECK = "Nothing needs doing. --harmless shows such events, and --no-harmless hides them."
+#: A pasted log may be long, and its start has the error.
+_LONGEST_MESSAGE = 4000
 
 
 def _of_cause(cause: Cause) -> Entry:
@@ -55,11 +66,42 @@ def lookup(word: str) -> list[Entry]:
     name = re.sub(r"[-\s]+", "_", word.strip().upper())
     cause = CAUSES.get(name.lower())
     entries = [_of_cause(cause)] if cause else []
+    entries += [
+        Entry(f"{each} (a harmless failure)", meaning, _HARMLESS_CHECK)
+        for each, meaning in HARMLESS.items()
+        if name.lower() in (each, "harmless")
+    ]
     if (state := name.removeprefix("TCP_").replace("WAIT_", "WAIT")) in TCP_STATES:
         entries.append(Entry(f"{state} (a TCP state)", *TCP_STATES[state]))
     if drop := drops.DROPS.get(reason := name.removeprefix(drops.PREFIX)):
         entries.append(Entry(f"{reason} (why the kernel dropped a packet)", *drop))
     return [*entries, *_of_rdma_word(name), *_of_reject(name), *_of_errno(word)]
+
+
+def lookup_message(pasted: str) -> list[Entry]:
+    """What an error message, or a line of a log, says. Each entry comes once."""
+    message = messages.normalised(pasted[:_LONGEST_MESSAGE])
+    if entries := lookup(message):
+        return entries
+    if unseen := messages.first_match(messages.UNSEEN, message):
+        return _of_wording(unseen)
+    entries = _of_wording(messages.first_match(messages.WORDINGS, message))
+    # A program's own words are more exact than the errno that it gives with them.
+    if not entries:
+        entries = [entry for name in messages.errnos_in(message) for entry in _of_errno(name)]
+    # Only names with a joint, as "refused" or "close" may be plain English.
+    for word in re.findall(r"\w+(?:[_-]\w+)+", message):
+        entries += lookup(word)
+    entries = entries or _of_wording(messages.first_match(messages.VAGUE, message))
+    above = _of_wording(messages.first_match(messages.ABOVE_TCP, message))
+    return list(dict.fromkeys([*above, *entries]))
+
+
+def _of_wording(wording: messages.Wording | None) -> list[Entry]:
+    if not wording:
+        return []
+    causes = [_of_cause(CAUSES[name]) for name in wording.causes.split()]
+    return [Entry(wording.title, wording.meaning, wording.check), *causes]
 
 
 def _of_rdma_word(name: str) -> list[Entry]:

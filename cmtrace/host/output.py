@@ -5,21 +5,48 @@ import os
 import select
 import stat
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from cmtrace.errors import BadValue, CmtraceError
 from cmtrace.host import stalls, start
 from cmtrace.host.files import OwnFile
+from cmtrace.host.widths import cut, wrap
 
 STDOUT = 1
 _COLOURS = {"bold": 1, "dim": 2, "red": 31, "yellow": 33}
+_ERASE_LINE = b"\r\x1b[K"
+#: The outputs whose last line is a footer, which anything else that is printed must erase first.
+_with_footer: set["Output"] = set()
+
+
+def terminal_width(fd: int) -> int | None:
+    """None unless it is a terminal. COLUMNS would outlive a resize, so it is only a fallback."""
+    try:
+        columns = os.get_terminal_size(fd).columns
+    except OSError:
+        return None
+    given = os.getenv("COLUMNS", "")
+    return columns or (given.isdecimal() and len(given) < 5 and int(given)) or 80
+
+
+def _fitted(message: str) -> str:
+    """A long word stays whole, as it may be a path that the user will copy."""
+    with suppress(OSError, ValueError):  # standard error may have no descriptor
+        if width := terminal_width(sys.stderr.fileno()):
+            parts = (wrap(line, width, "  ", split_words=False) for line in message.split("\n"))
+            return "\n".join(line for part in parts for line in part)
+    return message
 
 
 def say(message: str) -> None:
     """The banner, warnings and totals. A closed standard error does not end the run."""
+    for output in [*_with_footer]:
+        with suppress(OSError, CmtraceError):
+            output.footer("")
     try:
         with stalls.watched:
-            print(f"cmtrace: {message}", file=sys.stderr, flush=True)
+            print(_fitted(f"cmtrace: {message}"), file=sys.stderr, flush=True)
     except OSError:
         silence(sys.stderr.fileno())
 
@@ -72,11 +99,30 @@ class Output:
             if not new and stat.S_ISREG(os.fstat(self.fd).st_mode):
                 self._held = bytearray()
                 start.once_begun(self._replace_contents)
-        self.coloured = (
-            os.isatty(self.fd) and not os.getenv("NO_COLOR") and os.getenv("TERM") != "dumb"
-        )
+        self._takes_escapes = os.isatty(self.fd) and os.getenv("TERM") != "dumb"
+        self.coloured = self._takes_escapes and not os.getenv("NO_COLOR")
+        self._footer = ""
+
+    def width(self) -> int | None:
+        """The terminal's width as it is now, or None for a file or a pipe."""
+        return terminal_width(self.fd)
+
+    def footer(self, text: str) -> None:
+        """Shows a line until the next thing is printed, on a terminal that we have to ourselves."""
+        if text == self._footer:
+            return
+        if not (text and self._takes_escapes and self._in_foreground()):
+            self.write(b"")
+            return
+        # The margin is for the ^C that the terminal echoes.
+        self.write(self.paint(cut(text, (self.width() or 80) - 3), "dim").encode())
+        self._footer = text
+        _with_footer.add(self)
 
     def write(self, data: bytes) -> None:
+        if self._footer:
+            self._footer, data = "", _ERASE_LINE + data
+            _with_footer.discard(self)
         if self._held is not None:
             self._held += data
             return
@@ -91,11 +137,18 @@ class Output:
         self.write(f"{text}\n".encode())
 
     def paint(self, text: str, colour: str) -> str:
-        return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m" if self.coloured else text
+        """An empty `colour` leaves the text as it is."""
+        return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m" if self.coloured and colour else text
 
     def close(self) -> None:
         if self.fd != STDOUT:
             os.close(self.fd)
+
+    def _in_foreground(self) -> bool:
+        try:
+            return os.tcgetpgrp(self.fd) == os.getpgrp()
+        except OSError:
+            return False
 
     def _replace_contents(self) -> None:
         held, self._held = self._held, None

@@ -82,7 +82,10 @@ class Backlog(NamedTuple):
     pid: int | None
     depth: int
     limit: int
+    #: The requests that a full queue has turned away since the trace began.
     drops: int
+    #: An event with the listener's owner and namespace, for their other fields.
+    listener: Event | None = None
 
 
 class View(Protocol):

@@ -8,36 +8,51 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from cmtrace.events import Lost
+from cmtrace.events import KINDS, Lost
 from cmtrace.host.output import say
 from cmtrace.model import shortages
 from cmtrace.model.batch import Batch, Health, View
+from cmtrace.model.filters import Filters
 from cmtrace.model.text import plural
 
 if TYPE_CHECKING:
     from cmtrace.session.live import Live
 
+_BANNER_WIDTH = 80 - len("cmtrace: ")
 _HEALTH_S = 10
 _QUIET_S, _REDRAW_S = 1, 0.2
 
 
 class Status(View):
-    def __init__(self, live: "Live") -> None:
-        self._live = live
-        self._events = self._failed = self._notes_said = 0
+    def __init__(self, live: "Live", of_command: bool = False) -> None:
+        """`of_command` says that what is traced is a command that the run has started."""
+        self._live, self._of_command = live, of_command
+        self._events = self._failed = self._harmless = self._notes_said = 0
+        self._left_to_doctor: set[str] = set()
         self._started = time.monotonic()
         self._check_at = self._started + 1
         self._told = Health()
         self._refusals_told: Counter[str] = Counter()
 
     def say_banner(self) -> None:
-        session = self._live.session
-        ways = dict.fromkeys(self._live.traced, "by polling")
-        ways |= {name: f"with {each.hooks} hooks" for name, each in self._live.probing.items()}
-        traced = " and ".join(f"{name.upper()} {way}" for name, way in ways.items())
-        engine = f" ({session.engine.name})" if self._live.probing else ""
-        state = "paused, ready to trace" if session.options.paused else "tracing"
-        say(f"{state} {traced}{engine}")
+        from cmtrace.tcp.hooks import LIMITS  # reading a recording needs nothing of the kernel's
+
+        live = self._live
+        ways = dict.fromkeys(live.traced, "by polling")
+        ways |= {name: f"with {each.hooks} hooks" for name, each in live.probing.items()}
+        names = {way: [n.upper() for n in ways if ways[n] == way] for way in ways.values()}
+        traced = " and ".join(f"{' and '.join(each)} {way}" for way, each in names.items())
+        engine = f" ({live.session.engine.name})" if live.probing else ""
+        state = "paused, ready to trace" if live.session.options.paused else "tracing"
+        # What a kind of hook cannot see is the same on every run, so it is left to `doctor`.
+        self._left_to_doctor = set(LIMITS.values())
+        if self._left_to_doctor.isdisjoint(live.notes):
+            say(f"{state} {traced}{engine}")
+        else:
+            banners = [f"{state} {traced}{engine}; limits: `cmtrace doctor`"]
+            banners += [f"{state} {traced}; see `cmtrace doctor`"]
+            banners += [f"{state} {' and '.join(map(str.upper, ways))}; see `cmtrace doctor`"]
+            say(next((text for text in banners if len(text) <= _BANNER_WIDTH), banners[-1]))
         self._say_notes()
 
     def add(self, batch: Batch) -> None:
@@ -48,19 +63,32 @@ class Status(View):
             count = 0 if type(event) is Lost else event.count
             self._events += count - 1
             self._failed += 0 if event.ok else count
+            self._harmless += count if event.harmless else 0
         if time.monotonic() >= self._check_at:
             self._check_at = time.monotonic() + (_HEALTH_S if self._warn() else 1)
 
     def finish(self) -> None:
         self._warn()
+        harmless = f" ({self._harmless:,} harmless)" if self._harmless else ""
         say(
             f"{plural(self._events, 'event')} in {time.monotonic() - self._started:.1f} s, "
-            f"{self._failed:,} failed, {self._told.lost:,} lost"
+            f"{self._failed:,} failed{harmless}, {self._told.lost:,} lost"
         )
+        if self._of_command and not (self._events or self._told.lost):
+            say(f"{self._nothing_seen()}; name lookups (DNS) are not traced")
+
+    def _nothing_seen(self) -> str:
+        session = self._live.session
+        others = session.filters.but(pid=(), events=KINDS)
+        sees_all = "connect" in session.filters.events and others == Filters()
+        if sees_all and not session.options.paused:
+            return "the command made no connection"
+        return "the command had no such event"
 
     def _say_notes(self) -> None:
         for note in self._live.notes[self._notes_said :]:
-            say(note)
+            if note not in self._left_to_doctor:
+                say(note)
             self._notes_said += 1
 
     def _warn(self) -> bool:
@@ -79,6 +107,19 @@ class Status(View):
         if (missed := health.missed - told.missed) > 0:
             say(f"the kernel skipped {plural(missed, 'run')} of a probe: events may be missing")
         return health != told
+
+
+class Remark(View):
+    """Says something after the views before it have printed their result."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def add(self, batch: Batch) -> None:
+        pass
+
+    def finish(self) -> None:
+        say(self._text)
 
 
 class Progress:

@@ -6,20 +6,45 @@ from collections.abc import Callable, Iterable, Sequence
 
 from cmtrace.events import Event
 from cmtrace.model.batch import Timing
+from cmtrace.model.text import printable
+from cmtrace.views import words
 from cmtrace.views.histogram import Histogram
 from cmtrace.views.tables import Key, in_order, key_getter
 
 MAX_GROUPS = 5_000
 _RATE_S = 3
-_OUTCOME = ("event", "ok", "cause", "errno", "count")
+_OUTCOME = ("event", "ok", "cause", "errno", "count", "proto", *words.PLACE_FIELDS)
+
+
+class Whereabouts:
+    """The protocols of a group's events, and their place if they all have the same."""
+
+    __slots__ = ("_places", "_protocols")
+
+    def __init__(self) -> None:
+        self._protocols: tuple[str, ...] = ()
+        self._places: tuple[str | None, ...] = ()
+
+    def add(self, proto: str | None, place: str | None) -> None:
+        if proto and proto not in self._protocols:
+            self._protocols += (proto,)
+        if place not in self._places and len(self._places) < 2:
+            self._places += (place,)
+
+    def place(self) -> str | None:
+        return "(several)" if len(self._places) > 1 else next(iter(self._places), None)
+
+    def protocols(self) -> str:
+        return printable("+".join(sorted(self._protocols, reverse=True)))
 
 
 class Figures:
-    __slots__ = ("accepts", "causes", "connects", "failed", "handshakes")
+    __slots__ = ("accepts", "causes", "connects", "failed", "handshakes", "whereabouts")
 
     def __init__(self) -> None:
         self.connects = self.accepts = self.failed = 0
         self.causes: defaultdict[str, int] = defaultdict(int)
+        self.whereabouts = Whereabouts()
         #: Made at the first success, which most groups of a scan never have.
         self.handshakes: Histogram | None = None
 
@@ -73,8 +98,10 @@ class Groups:
         for known, part in ((True, events), (False, unknown)):
             for values, times in Counter(map(self._key_and_outcome, part)).items():
                 key = values[: -len(_OUTCOME)] if known else self._unknown
-                kind, ok, cause, errno, count = values[-len(_OUTCOME) :]
+                kind, ok, cause, errno, count, proto, *names = values[-len(_OUTCOME) :]
                 figures, count = self._figures[key], count * times
+                if key:
+                    figures.whereabouts.add(proto, words.place_among(*names))
                 if not ok:
                     figures.failed += count
                     figures.causes[cause or errno or "unknown"] += count

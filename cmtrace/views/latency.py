@@ -67,7 +67,7 @@ class Latency:
             + [f"{row['count']:,}", *(duration(row[name]) for name in _FIGURES)]
             for row in rows
         ]
-        lines = [draw((*labels, *SORTS), cells, numbers=len(SORTS))]
+        lines = [draw((*labels, *SORTS), cells, len(SORTS), self._layout.room())]
         for row, texts in zip(rows, cells, strict=True):
             lines += ["", " ".join(texts[: len(labels)]), *bars(row["buckets"])]
         return "\n".join(lines)

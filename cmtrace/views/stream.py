@@ -1,6 +1,7 @@
 """`trace`: one line for each event, as text, JSON or CSV."""
 
 import textwrap
+from operator import attrgetter
 from typing import Any
 
 from cmtrace.events import FIELDS, FILTERS_FIELDS, Event, Lost
@@ -8,13 +9,15 @@ from cmtrace.host.output import Output
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import csv_lines, event_lines
 from cmtrace.model.memo import Memo
-from cmtrace.model.text import endpoint, plural, printable, shortened
+from cmtrace.model.text import endpoint, printable, shortened
 from cmtrace.views import words
+from cmtrace.views.several import Several
+from cmtrace.views.terminal import Folding, TerminalStream
 from cmtrace.views.times import Times, local_date, today
 
 WIDTH = 120
+_TAGGED = attrgetter("proto", *words.PLACE_FIELDS)
 _END = len("255.255.255.255:65535")
-_ARROWS: dict[str | None, str] = {"client": "->", "server": "<-"}
 _CSV_FIELDS = tuple(field for field in FIELDS if field not in FILTERS_FIELDS)
 
 
@@ -40,19 +43,45 @@ class CsvStream(View):
         self._output.write(csv_lines(rows))
 
 
-class TextStream(View):
-    """The hot path: neighbouring events often share their millisecond and their subject."""
+class TextStream(Several):
+    """Text in the form that suits the output."""
 
     def __init__(
-        self, output: Output, times: Times, phases: bool = False, hosts: bool = False
+        self,
+        output: Output,
+        times: Times,
+        phases: bool = False,
+        hosts: bool = False,
+        folding: Folding = Folding(),  # noqa: B008  # it is immutable
     ) -> None:
+        if output.width():
+            super().__init__(TerminalStream(output, times, phases, hosts, folding))
+        else:
+            super().__init__(PipeStream(output, times, phases, hosts))
+
+
+def _tags(key: tuple[str | None, ...]) -> str:
+    """What follows the result, so that no column moves. `key` has `proto` and PLACE_FIELDS."""
+    proto, place = key[0], words.place_among(*key[1:])
+    tags = [printable(proto)] if proto and proto != "tcp" else []
+    tags += [f"in {place}"] if place else []
+    return f" [{', '.join(tags)}]" if tags else ""
+
+
+class PipeStream(View):
+    """Every event, in fixed columns, for a file or a pipe.
+
+    It is the hot path: neighbouring events often share their millisecond and their subject.
+    """
+
+    def __init__(self, output: Output, times: Times, phases: bool, hosts: bool) -> None:
         self._output, self._times, self._phases, self._hosts = output, times, phases, hosts
         self._date = today()
-        self._templates = Memo(self._template)
+        self._templates, self._tags = Memo(self._template), Memo(_tags)
         owner = self._owner("HOST", "PID", "COMM", "EVENT")
         heading = f"{'TIME':{times.width}}  {owner} {'LOCAL':{_END}}    {'REMOTE':{_END}} RESULT"
         self._indent = " " * heading.index("EVENT")
-        output.print(output.paint(heading, "bold"))
+        output.print(heading)
 
     def add(self, batch: Batch) -> None:
         lines: list[str] = []
@@ -67,7 +96,7 @@ class TextStream(View):
             kind = type(event)
             plain = event.ok and event.count == 1 and not event.cause
             if not (plain and (result := successes[kind](event)).isprintable()):
-                result = self._marked_result(event)
+                result = words.loss(event) if kind is Lost else printable(words.result(event))
             who = kind, event.host, event.pid, event.comm, event.role, event.laddr, event.raddr
             ports = event.lport, event.rport
             if ports != last_ports or who != last_who:
@@ -75,8 +104,11 @@ class TextStream(View):
                 last_who, last_ports = who, ports
             if event.nat_addr or event.snat_addr:
                 result = f"{result}, {printable(words.translation(event))}"
+            not_tcp = event.proto != "tcp"
+            if event.container or event.netns_name or event.pod or event.container_name or not_tcp:
+                result += self._tags[_TAGGED(event)]
             lines.append(f"{stamp}  {subject} {result}")
-            if event.detail or event.proto != "tcp" or phases:
+            if event.detail or not_tcp or phases:
                 lines += self._notes(event)
         if lines:
             self._output.print("\n".join(lines))
@@ -84,7 +116,7 @@ class TextStream(View):
     def _stamp(self, time: str, lines: list[str]) -> str:
         if self._times.style == "clock" and (date := local_date(time)) != self._date:
             self._date = date
-            lines.append(self._output.paint(f"--- {date}", "dim"))
+            lines.append(f"--- {date}")
         return self._times.text(time)
 
     def _owner(self, host: str | None, pid: object, comm: str | None, kind: str) -> str:
@@ -96,7 +128,7 @@ class TextStream(View):
         if type(event) is Lost:
             return owner
         local, remote = endpoint(event.laddr, event.lport), endpoint(event.raddr, event.rport)
-        arrow = "  " if remote == "-" else _ARROWS.get(event.role, "--")
+        arrow = "  " if remote == "-" else words.arrow(event.role)
         return printable(f"{owner} {local:{_END}} {arrow} {remote:{_END}}")
 
     def _template(self, who: tuple[Any, ...]) -> str:
@@ -107,23 +139,8 @@ class TextStream(View):
             f"{text.replace('%', '%%')}%-{max(_END - len(text), 1)}d"
             for text in (printable(endpoint(address, 1)[:-1]) for address in addresses)
         )
-        return f"{owner} {local} {_ARROWS.get(role, '--')} {remote}"
-
-    def _marked_result(self, event: Event) -> str:
-        result = printable(words.result(event))
-        if type(event) is Lost:
-            remedy = "" if event.detail else ": raise --buffer-size, or filter more"
-            result = f"{plural(event.count, 'event')} lost{remedy}"
-        if event.cause or not event.ok:
-            return self._output.paint(result, "yellow" if event.ok else "red")
-        return result
+        return f"{owner} {local} {words.arrow(role)} {remote}"
 
     def _notes(self, event: Event) -> list[str]:
-        notes = [event.detail, words.phases(event) if self._phases else None]
-        if event.event in ("message", "call") or event.private_data:
-            notes.append(words.rdma_facts(event))
-        return [
-            self._indent + line
-            for note in filter(None, notes)
-            for line in wrap_note(note, self._indent)
-        ]
+        notes = words.notes(event, self._phases)
+        return [self._indent + line for note in notes for line in wrap_note(note, self._indent)]

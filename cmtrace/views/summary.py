@@ -77,7 +77,8 @@ class Summary:
     def text(self, rows: list[Row]) -> str:
         columns = [_cells(rows, field) for field in self._layout.by]
         columns += [[_total(name, row[name]) for row in rows] for name in ("count", *self._sums)]
-        return draw(self.columns(), list(zip(*columns, strict=True)), numbers=1 + len(self._sums))
+        cells = list(zip(*columns, strict=True))
+        return draw(self.columns(), cells, 1 + len(self._sums), self._layout.room())
 
     def _add_up(self, events: list[Event]) -> None:
         keys = [key if key in self.counts else None for key in map(self._key, events)]

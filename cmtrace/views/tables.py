@@ -9,6 +9,8 @@ from cmtrace.host.output import Output
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import csv_lines, json_lines
 from cmtrace.model.text import printable, shortened
+from cmtrace.views import words
+from cmtrace.views.columns import Column, grid_for
 from cmtrace.views.times import local_clock, local_date
 
 #: The values of the --by fields. None stands for the "other" row.
@@ -16,6 +18,8 @@ Key = tuple[Any, ...] | None
 Row = dict[str, Any]
 MAX_ROWS = 100_000
 OTHER = "(other)"
+#: Not a field of events, but it groups like one: the name that words.place() gives.
+WHERE = "where"
 #: tabulate takes about a second for 40,000 rows.
 _MANY_ROWS = 2000
 
@@ -40,11 +44,17 @@ class Layout(NamedTuple):
     sums: tuple[str, ...] = ()
     #: Whether closes are among the events. They have the totals of their stalls again.
     has_closes: bool = False
+    #: Gives the width of the terminal, if the table goes to one.
+    room: Callable[[], int | None] = lambda: None
 
 
 def key_getter(fields: Sequence[str]) -> Callable[[Event], tuple[Any, ...]]:
     if len(fields) > 1 and all(hasattr(Reject, field) for field in fields):
         return attrgetter(*fields)
+    if WHERE in fields:
+        return lambda event: tuple(
+            [words.place(event) if f == WHERE else getattr(event, f, None) for f in fields]
+        )
     return lambda event: tuple([getattr(event, field, None) for field in fields])
 
 
@@ -66,8 +76,15 @@ def cell(row: Mapping[str, Any], field: str) -> str:
     return shortened(printable(str(value)[:12] if field == "container" else str(value)))
 
 
-def draw(headings: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> str:
-    """The last `numbers` columns are set to the right."""
+def draw(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], numbers: int, room: int | None = None
+) -> str:
+    """The last `numbers` columns are set to the right. `room` is a terminal's width."""
+    if room:
+        table = draw(headings, rows, numbers)
+        # tabulate takes every character for one cell.
+        fits = table.isascii() and max(map(len, table.split("\n"))) <= room
+        return table if fits else _draw_within(headings, rows, numbers, room)
     from tabulate import tabulate  # importing it takes longer than loading the probes
 
     if len(rows) > _MANY_ROWS:
@@ -75,6 +92,21 @@ def draw(headings: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -
     aligned = ["left"] * (len(headings) - numbers) + ["right"] * numbers
     upper = [heading.upper() for heading in headings]
     return tabulate(rows, upper, disable_numparse=bool(rows), colalign=aligned if rows else None)
+
+
+def _draw_within(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], numbers: int, room: int
+) -> str:
+    """With shorter headings and gaps. No value is cut, as two rows might then look the same."""
+    keys = len(headings) - numbers
+    columns = [Column(heading, loose=True) for heading in headings[:keys]]
+    for heading in headings[keys:]:
+        short = heading.removeprefix("bytes_").removesuffix("_bytes")
+        columns.append(Column(short, right=True))
+    grid = grid_for(columns, rows, room)
+    lines = grid.heading()
+    lines.append("-" * max(map(len, lines)))
+    return "\n".join([*lines, *(line.text for row in rows for line in grid.row(row))])
 
 
 def _draw_many(headings: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> str:
@@ -106,6 +138,7 @@ class Tables(View):
         preface: str = "",
     ) -> None:
         """`preface` goes before a table of text that has no time as its title."""
+        layout = layout._replace(room=output.width)
         self._output, self._layout, self._new = output, layout, aggregate
         self._intervals, self._preface = intervals, preface
         self._aggregate = aggregate(layout)

@@ -1,30 +1,22 @@
-"""`timeline`: each connection as a ladder, with time down the page."""
+"""`timeline`: gathers each connection as a ladder, and says what can be said of one."""
 
-import textwrap
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from cmtrace.events import Event, Message, State
+from cmtrace.events import Event
 from cmtrace.host.output import Output, say
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import event_objects, json_lines
 from cmtrace.model.filters import Filters, Group
 from cmtrace.model.matching import Test
 from cmtrace.model.paths import Addresses, beyond_nat, own_addresses
-from cmtrace.model.text import duration, endpoint, plural, printable, process
+from cmtrace.model.text import duration, endpoint, plural, process
 from cmtrace.views import words
 from cmtrace.views.ladder import MAX_EVENTS_AT_END, Ladder
 from cmtrace.views.ladders import Ladders
-from cmtrace.views.times import local_clock, local_date
 
 _PICKING: tuple[Group, ...] = ("kind", "outcome", "decoded")
-_SIDE, _GAP = 42, 21
-_STEPS = ("state", "message", "call")
-_STOPPED = "-" * 8 + "x "
-_FLOWS_DIFFER = "paired by addresses alone: the flows differ, as they do through some middleboxes"
-#: TCP's ordinary segments are not traced, but these changes happen only as one is sent.
-_SENT_WITH = {"SYN_SENT": "SYN", "FIN_WAIT1": "FIN", "LAST_ACK": "FIN"}
 
 
 class Drawing(Protocol):
@@ -83,12 +75,18 @@ def _is_a_quiet_listener(ladder: Ladder) -> bool:
 
 def telling_event(ladder: Ladder) -> Event | None:
     """The event that best says how the connection went."""
-    outcomes = [each for each in ladder.events() if each[1].event not in _STEPS]
+    outcomes = [each for each in ladder.events() if each[1].event not in words.STEP_KINDS]
     # A drop on the way decides nothing if more happened after it.
     events = [e for role, e in outcomes if role != "path" or e is outcomes[-1][1]]
     worst_first = sorted(
         events,
-        key=lambda e: (e.ok, not e.cause, e.cause == "peer_reset", e.event != "connect"),
+        key=lambda e: (
+            e.ok,
+            bool(e.harmless),
+            not e.cause,
+            e.cause == "peer_reset",
+            e.event != "connect",
+        ),
     )
     return worst_first[0] if events else None
 
@@ -132,94 +130,9 @@ def title(ladder: Ladder) -> str:
 def owner(events: Sequence[Event]) -> str:
     owned = [each for each in events if each.comm or each.pid] or events
     event = next((each for each in events if each.event == "accept"), owned[-1])
-    return process(event.comm, event.pid) + (f" on {event.host}" if event.host else "")
-
-
-def _arrow(role: str, event: Event) -> str:
-    outward = True
-    if isinstance(event, Message):
-        name, outward = event.message, event.direction == "sent"
-    elif isinstance(event, State) and event.proto == "tcp":
-        name = _SENT_WITH.get(event.new_state or "")
-    else:
-        name = None
-    if not name:
-        return " " * _GAP
-    line = f" {printable(name)} ".center(_GAP - 1, "-")
-    return f"{line}>" if outward == (role == "client") else f"<{line}"
-
-
-def _wrap(text: str, width: int, indent: str = "") -> list[str]:
-    """Most texts fit, and textwrap is slow to find that out."""
-    text = printable(text)
-    if len(text) <= width:
-        return [text]
-    return textwrap.wrap(text, width, subsequent_indent=indent, break_on_hyphens=False)
-
-
-def _label(event: Event) -> str:
-    return words.result(event) if event.event in _STEPS else f"{event.event} {words.result(event)}"
-
-
-def _drop_on_the_way(offset: str, event: Event) -> Iterator[str]:
-    """It starts between the ends and breaks the server's line, so that it is seen as neither's."""
-    arrow = _STOPPED
-    for text in (f"on the way: {_label(event)}", words.drop_place(event)):
-        for line in _wrap(text, _GAP - len(_STOPPED) + _SIDE):
-            yield f"{offset:>11} {'':{_SIDE}} |{arrow:{len(_STOPPED)}}{line}"
-            offset = arrow = ""
-
-
-class TextLadders:
-    def __init__(self, output: Output, phases: bool) -> None:
-        self._output, self._phases = output, phases
-
-    def draw(self, ladder: Ladder) -> None:
-        self._output.print("\n".join(line.rstrip() for line in self._lines(ladder)) + "\n")
-
-    def finish(self) -> None:
-        pass
-
-    def _lines(self, ladder: Ladder) -> Iterator[str]:
-        paint, events = self._output.paint, ladder.events()
-        first = events[0][1]
-        when = f"{local_date(first.time)} {local_clock(first.time, 6)}"
-        yield paint(printable(f"{when}  {title(ladder)}"), "bold")
-        client, server = (
-            printable(f"{role}: {owner(ladder.ends[role]) if role in ladder.ends else 'not seen'}")
-            for role in ("client", "server")
-        )
-        yield f"{'':11} {client:>{_SIDE}} |{'':{_GAP}}| {server}"
-        for role, event in events:
-            offset, arrow = f"+{duration(event.time_ns - first.time_ns)}", _arrow(role, event)
-            if role == "path":
-                yield from _drop_on_the_way(offset, event)
-                continue
-            for text in self._texts(event):
-                left, right = (text, "") if role == "client" else ("", text)
-                yield f"{offset:>11} {left:>{_SIDE}} |{arrow}| {right}"
-                offset, arrow = "", " " * _GAP
-        if ladder.left_out:
-            yield f"left out: {plural(ladder.left_out, 'more event')}"
-        if outcome := telling_event(ladder):
-            said = f"verdict: {outcome.event} {words.result(outcome)}"
-            said += f": {outcome.detail}" if outcome.detail else ""
-            said += "; still open" if ladder.open_ends else ""
-            text = "\n".join(_wrap(said, 120, "  "))
-            yield text if outcome.ok else paint(text, "red")
-        if warning := clock_warning(ladder):
-            yield paint(printable(f"warning: {warning}"), "yellow")
-        if ladder.flows_differ:
-            yield paint(f"warning: {_FLOWS_DIFFER}", "yellow")
-
-    def _texts(self, event: Event) -> list[str]:
-        texts = [_label(event)]
-        placed = event.drop_hook or event.drop_device or event.drop_netns not in (None, event.netns)
-        if placed and event.drop_reason != "NO_SOCKET":  # that place is the server
-            texts.append(f"dropped {words.drop_place(event)}")
-        if self._phases and (phases := words.phases(event)):
-            texts.append(phases)
-        return [line for text in texts for line in _wrap(text, _SIDE)]
+    place = words.place(event) or next(filter(None, map(words.place, events)), None)
+    where = f" in {place}" if place else ""
+    return process(event.comm, event.pid) + where + (f" on {event.host}" if event.host else "")
 
 
 class JsonLadders:

@@ -17,10 +17,14 @@ from cmtrace.events import (
     State,
 )
 from cmtrace.model.memo import Memo
-from cmtrace.model.text import amount, duration, endpoint, plural
+from cmtrace.model.text import amount, duration, endpoint, plural, printable, shortened
 
 PHASE_ORDER = ["socket", "bind", "resolve_addr", "resolve_route", "app", "route", "handshake"]
 PHASE_ORDER += ["wakeup", "setup", "runqueue", "accept_queue"]
+#: What place() reads.
+PLACE_FIELDS = ("pod", "container_name", "container", "netns_name")
+#: The kinds of event that are steps on the way to an outcome.
+STEP_KINDS = ("state", "message", "call")
 
 
 def phase_rank(phase: str) -> int:
@@ -110,7 +114,52 @@ _FAILURES: Wordings = _STEPS | {Close: _failed_close, Stall: _stall}
 
 def result(event: Event) -> str:
     words = (SUCCESSES if event.ok else _FAILURES).get(type(event), failure)(event)
-    return words if event.count == 1 else f"{words} x{event.count:,}"
+    if event.count != 1:
+        words = f"{words} x{event.count:,}"
+    return f"{words} (harmless: {event.harmless})" if event.harmless else words
+
+
+def loss(event: Event) -> str:
+    remedy = "" if event.detail else ": raise --buffer-size, or filter more"
+    return f"{plural(event.count, 'event')} lost{remedy}"
+
+
+def colour(event: Event) -> str:
+    """Of its result. A healthy one has none."""
+    if event.harmless:
+        return "dim"
+    return "red" if not event.ok else "yellow" if event.cause else ""
+
+
+def place(event: Event) -> str | None:
+    """The pod, container or network namespace that it is in, safe to print."""
+    return place_among(event.pod, event.container_name, event.container, event.netns_name)
+
+
+def place_among(
+    pod: str | None, container_name: str | None, container: str | None, netns_name: str | None
+) -> str | None:
+    """For the values of PLACE_FIELDS."""
+    name = pod or container_name or (container and container[:12]) or netns_name
+    return shortened(printable(name)) if name else None
+
+
+def ends(event: Event) -> str:
+    """Both endpoints, with an arrow from the client to the server."""
+    local, remote = endpoint(event.laddr, event.lport), endpoint(event.raddr, event.rport)
+    return local if remote == "-" else f"{local} {arrow(event.role)} {remote}"
+
+
+def arrow(role: str | None) -> str:
+    return "->" if role == "client" else "<-" if role == "server" else "--"
+
+
+def notes(event: Event, with_phases: bool) -> list[str]:
+    """What goes under an event's line."""
+    said = [event.detail, phases(event) if with_phases else None]
+    if event.event in ("message", "call") or event.private_data:
+        said.append(rdma_facts(event))
+    return [printable(note) for note in said if note]
 
 
 def translation(event: Event) -> str:
