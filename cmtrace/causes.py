@@ -88,8 +88,8 @@ _TABLE = [
      "The event has the place, and the kernel's name for the reason: run `cmtrace explain NAME`."),
     ("no_reply", "tcp rdma", "ETIMEDOUT",
      "the request went out and nothing came back",
-     "See in the detail where the request went. If it left this host, run cmtrace there. If that "
-     "shows nothing, the peer is down, or something on the way drops the request."),
+     "If the request left this host, run cmtrace where it went. If that shows nothing, the peer is "
+     "down, or something on the way drops the request."),
     ("abandoned", "tcp rdma", "",
      "the application gave up, or died, before any answer came",
      "Compare its connect time-out with the round trip. If the request left this host, run "
@@ -133,8 +133,8 @@ _TABLE = [
     ("unanswered", "tcp", "",
      "a client wrote, and the connection ended with no answer: closed by the server, or by the "
      "client after a long wait",
-     "A proxy reports the first as 502, and the second as 504. Read the server's log at that "
-     "time, and compare the wait with the time-outs of both ends."),
+     "A proxy reports a server that closes as 502, and one that hangs as 504. Read the server's "
+     "log at that time, and compare the wait with the time-outs of both ends."),
 
     # An open TCP connection is held up.
     ("zero_window", "tcp", "ETIMEDOUT",

@@ -6,6 +6,7 @@
 #include "departures.h"
 
 #define LONGEST_GOODBYE 48 /* bytes; enough for TLS's close_notify, or a QUIT within TLS */
+#define LONGEST_ACK 24     /* of an application; the barest HTTP request is longer */
 #define LONGEST_REQUEST 65536
 #define WRITES_OF_A_REQUEST 3
 #define FOREVER 0x7fffffffffffffff
@@ -67,11 +68,11 @@ INLINE bool sent_one_request(struct sock *sk, u64 bytes)
 }
 
 /* For one that has had answers: whether it and the server took turns, with more than ACKs. */
-INLINE bool took_turns(struct sock *sk, u64 bytes)
+INLINE bool took_turns(struct sock *sk, u64 bytes, u32 longest_ack)
 {
 	u64 sent = READ(TCP_SOCK(sk)->data_segs_out), received = READ(TCP_SOCK(sk)->data_segs_in);
 
-	return sent <= 2 * received + 1 && bytes > sent * LONGEST_GOODBYE;
+	return sent <= 2 * received + 1 && bytes > sent * longest_ack;
 }
 
 INLINE u64 time_waited(const struct conn *conn, struct sock *sk)
@@ -97,7 +98,7 @@ INLINE bool server_left_it(const struct conn *conn, struct sock *sk, u64 sent, b
 	/* A server closes at once after a goodbye. */
 	bool waited = conn->wrote_last && (died || time_waited(conn, sk) >= BRIEF_NS);
 
-	return (waited || servers & EVIDENCE(LEFT_REQUEST)) && took_turns(sk, sent);
+	return (waited || servers & EVIDENCE(LEFT_REQUEST)) && took_turns(sk, sent, LONGEST_GOODBYE);
 }
 
 /* At the first FIN. The death of its server costs an idle connection nothing. */
@@ -124,7 +125,7 @@ INLINE bool client_gave_up(const struct conn *conn, struct sock *sk, u64 sent, b
 	if (!sent || time_waited(conn, sk) < LONG_WAIT_NS)
 		return false;
 	if (answered)
-		return conn->wrote_last && server_is_stuck(conn, sk) && took_turns(sk, sent);
+		return conn->wrote_last && server_is_stuck(conn, sk) && took_turns(sk, sent, LONGEST_ACK);
 	return sent_one_request(sk, sent) &&
 	       (conn->waiter == WAITER_SOMEBODY || server_is_stuck(conn, sk));
 }

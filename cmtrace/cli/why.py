@@ -10,6 +10,7 @@ from cmtrace.cli.options import LIVE_OR_RECORDED, POSITIVE, Option
 from cmtrace.cli.parsing import Tracing
 from cmtrace.host.output import Output
 from cmtrace.model.batch import View
+from cmtrace.model.filters import Filters
 from cmtrace.run.feed import run
 
 if TYPE_CHECKING:
@@ -21,6 +22,12 @@ _LISTED_IN_TEXT = 20
 _LIMIT = Option(
     "Output", "--limit", f"List this many at most.  [default: {_LISTED_IN_TEXT} in text]", type=POSITIVE
 )
+
+
+def _no_connection(is_filtered: bool) -> str:
+    if is_filtered:
+        return "The command made no connection that the filters let through."
+    return "The command made no connection at all: if it failed, suspect its name lookup."
 
 
 @click.command(
@@ -49,6 +56,7 @@ def why(limit: int | None, **shared: Any) -> None:
     request = request.with_options(lists_sockets=live).but(totals=False)
     if live and not (request.duration_ns or request.command or request.count):
         request = request.but(duration_ns=sources.DEFAULT_NS)
+    if_idle = _no_connection(asked != Filters(events=sources.KINDS)) if request.command else None
     reports: list[Report] = []
 
     def make_view(source: "Live | Replay") -> View:
@@ -56,7 +64,7 @@ def why(limit: int | None, **shared: Any) -> None:
 
         def conclude(found: Report) -> None:
             reports.append(found)
-            report.write(found, output, request.format, limit, bool(request.command))
+            report.write(found, output, request.format, limit, if_idle)
 
         return sources.diagnosis_of(source, live, asked, conclude)
 

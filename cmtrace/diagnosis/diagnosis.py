@@ -15,7 +15,6 @@ from cmtrace.model.batch import Batch, View
 from cmtrace.model.problems import needs_attention
 from cmtrace.model.text import plural
 
-_NEVER_SEEN = ("name lookups", "UDP", "what TLS carries", "other hosts")
 
 
 class Look(NamedTuple):
@@ -95,7 +94,7 @@ class Diagnosis(View):
                 self._had_connections,
                 self._harmless,
                 self._harmless_by,
-                [*lost, *look.unseen, *_NEVER_SEEN],
+                [*lost, *look.unseen],
             )
         )
 

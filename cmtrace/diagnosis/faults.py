@@ -1,12 +1,11 @@
 """Gathers the connections that have one fault."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
-from operator import attrgetter
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from cmtrace.diagnosis.problem import OF_EVENTS
-from cmtrace.diagnosis.troubles import Trouble, is_of_handshake, real_addresses
+from cmtrace.diagnosis.troubles import Trouble, depth, is_of_handshake, real_addresses
 from cmtrace.events import Event
 from cmtrace.model.paths import Endpoint, beyond_nat, own_addresses
 from cmtrace.views.words import place
@@ -21,7 +20,6 @@ _ANSWERED = ("no_listener", "firewall_reject")
 _MOST_FAULTS, MOST_NAMED = 2_000, 100
 #: More faults than this with one cause are listed singly only if each has such a share of it.
 _FEW, _NOTABLE_SHARE = 3, 0.1
-_fields_of = attrgetter(*OF_EVENTS)
 
 
 class Party(NamedTuple):
@@ -50,6 +48,10 @@ def _party(own: Event | None, others: Event, address: str | None) -> Party:
     return Party(own.host, own.netns, address) if own else Party(None, None, address)
 
 
+def _fields_of(event: Event) -> dict[str, Any]:
+    return {name: getattr(event, name) for name in OF_EVENTS}
+
+
 def _gather(known: set[T], more: Iterable[T]) -> None:
     if len(known) < MOST_NAMED:
         known.update(more)
@@ -60,7 +62,7 @@ class Fault:
         self.cause = cause
         #: The event whose sentence stands for all.
         self.example = example
-        self.fields: dict[str, Any] = dict(zip(OF_EVENTS, _fields_of(example), strict=True))
+        self.fields: dict[str, Any] = _fields_of(example)
         self.clients: set[Party] = set()
         self.servers: set[Party] = set()
         #: The ends that have the cause, and their other ends.
@@ -71,6 +73,8 @@ class Fault:
         self.dialled: set[Endpoint] = set()
         self.first_time = self.last_time = example.time
         self.has_failed = False
+        #: Whether a server only counted some requests, which so have no other end.
+        self.has_counts = _is_count(example) and example.event in ("reject", "socket")
         self.longest_stall_ns = 0
         self._tally: Counter[str] = Counter()
 
@@ -79,6 +83,8 @@ class Fault:
         fault = cls(*trouble.verdict())
         fault._describe_ends(trouble)
         events = trouble.events
+        if fault.example.event == "reject" and (client := trouble.end("client")):
+            fault.fields = _fields_of(client) | {"rule": fault.example.rule}
         fault.first_time = min(event.time for event in events)
         fault.last_time = max(event.time for event in events)
         fault.has_failed = fault._has_failed(events)
@@ -122,7 +128,13 @@ class Fault:
             self._compare(name, value, other)
         if _fullness(other.example) >= _fullness(self.example):
             self.example = other.example
-        for name in ("clients", "servers", "owners", "peers", "services", "dialled"):
+        self.has_counts |= other.has_counts
+        for name in ("servers", "owners", "services"):
+            _gather(getattr(self, name), getattr(other, name))
+        self.take_clients(other)
+
+    def take_clients(self, other: "Fault") -> None:
+        for name in ("clients", "peers", "dialled"):
             _gather(getattr(self, name), getattr(other, name))
         self.first_time = min(self.first_time, other.first_time)
         self.last_time = max(self.last_time, other.last_time)
@@ -181,10 +193,24 @@ class Faults:
 
     def all(self) -> list[Fault]:
         """The many small ones of a cause, as of a scan or a link that is down, come as one."""
+        counted = {each: f for f in self._faults.values() if f.has_counts for each in f.services}
         by_cause = defaultdict(list)
         for fault in self._faults.values():
-            by_cause[fault.example.proto, fault.cause].append(fault)
+            servers = _counted_at_server(fault, counted)
+            if servers:
+                servers.take_clients(fault)
+            else:
+                by_cause[fault.example.proto, fault.cause].append(fault)
         return [fault for group in by_cause.values() for fault in _without_tail(group)]
+
+
+def _counted_at_server(fault: Fault, counted: Mapping[Endpoint, Fault]) -> Fault | None:
+    """For connects that know no cause, the fault of the requests that their server counted."""
+    if depth(fault.cause) > depth("refused") or not is_of_handshake(fault.example):
+        return None
+    address, port = next(iter(fault.services))
+    listeners = (counted.get((each, port)) for each in (address, "0.0.0.0", "::"))
+    return next((each for each in listeners if each and each is not fault), None)
 
 
 def _without_tail(group: list[Fault]) -> list[Fault]:

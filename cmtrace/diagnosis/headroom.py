@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
-from cmtrace.causes import CAUSES
 from cmtrace.diagnosis.problem import OF_OWNER, Problem
+from cmtrace.diagnosis.wording import check_for
 from cmtrace.events import Socket
 from cmtrace.host import limits
 from cmtrace.host.namespaces import Namespaces
@@ -22,7 +22,8 @@ _FOR_TCP_MEMORY = (
 
 
 def _warning(cause: str, summary: str, used: int, limit: int, what: str, **more: Any) -> Problem:
-    more.setdefault("advice", CAUSES[cause].check if cause in CAUSES else None)
+    if "advice" not in more:
+        more["advice"] = check_for(cause, more.get("pid"), more.get("raddr"))
     detail = f"{used:,} of {limit:,} {what} ({used / limit:.0%})"
     return Problem(
         cause=cause, count=1, proto="tcp", summary=summary, detail=detail, warning=True, **more

@@ -7,10 +7,10 @@ import msgspec
 
 from cmtrace.diagnosis.diagnosis import Report
 from cmtrace.diagnosis.problem import Problem
-from cmtrace.events import NS_PER_S
+from cmtrace.diagnosis.wording import roughly
 from cmtrace.host.output import Output, say
 from cmtrace.model.encoding import csv_lines, json_lines
-from cmtrace.model.text import duration, plural, printable
+from cmtrace.model.text import plural, printable
 
 _WIDTH, _LEAST_WIDTH = 100, 40
 _HARMLESS = {
@@ -19,17 +19,15 @@ _HARMLESS = {
     "probe": "probes",
 }
 _NAMED_AT_MOST = 3
-NO_CONNECTION = "The command made no connection at all. Did a name lookup fail, or use UDP?"
+_NEVER_SEEN = "name lookups, UDP, errors within TLS, other hosts"
 
 
 def _heading(report: Report) -> str:
     warnings = sum(problem.warning for problem in report.problems)
     counts = {"problem": len(report.problems) - warnings, "warning": warnings}
     found = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
-    seconds = report.lasted_ns / NS_PER_S
-    lasted = f"{seconds:.0f} s" if 2 <= seconds < 120 else duration(report.lasted_ns)
     sockets = f" and {plural(report.open_sockets, 'open socket')}" * bool(report.open_sockets)
-    return f"{found or 'No problem'}, in {lasted}{sockets}"
+    return f"{found or 'No problem'}, in {roughly(report.lasted_ns)}{sockets}"
 
 
 def _harmless(report: Report) -> str:
@@ -42,11 +40,11 @@ def _harmless(report: Report) -> str:
     return f"Not counted: {report.harmless.total():,} harmless ({sorts})."
 
 
-def _closing(report: Report, of_command: bool) -> list[str]:
-    lines = [NO_CONNECTION] * (of_command and not report.had_connections)
+def _closing(report: Report, if_idle: str | None) -> list[str]:
+    lines = [if_idle] if if_idle and not report.had_connections else []
     if report.harmless:
         lines.append(_harmless(report))
-    return [*lines, f"Not seen: {'; '.join(report.unseen)}."]
+    return [*lines, f"Not seen: {'; '.join([*report.unseen, _NEVER_SEEN])}."]
 
 
 def _as_sentence(text: str) -> str:
@@ -82,8 +80,9 @@ class _Text:
         return lines
 
 
-def write(report: Report, output: Output, form: str, limit: int | None, of_command: bool) -> None:
-    problems, closing = report.problems[:limit], _closing(report, of_command)
+def write(report: Report, output: Output, form: str, limit: int | None, if_idle: str | None) -> None:
+    """`if_idle` is said if no connection was tried or taken."""
+    problems, closing = report.problems[:limit], _closing(report, if_idle)
     if more := len(report.problems) - len(problems):
         closing.insert(0, f"{more:,} more are not listed: raise --limit.")
     if form == "text":

@@ -6,6 +6,7 @@ from cmtrace.causes import CAUSES
 from cmtrace.diagnosis.faults import MOST_NAMED, Fault, Party
 from cmtrace.diagnosis.problem import Problem
 from cmtrace.diagnosis.troubles import is_of_handshake
+from cmtrace.events import NS_PER_S
 from cmtrace.model.paths import Endpoint
 from cmtrace.model.text import duration, endpoint, plural
 
@@ -16,6 +17,8 @@ _FATES = {
     "was reset": "peer_reset unread_data linger_abort never_accepted data_after_close",
     "timed out": "keepalive_timeout retransmit_timeout disconnect_timeout",
     "was cut off": "process_died destroyed local_abort",
+    "was turned away": "accept_queue_full syn_queue_full",
+    "stalled": "zero_window not_reading no_ack mtu_black_hole",
     "was never closed": "close_wait",
     "lost packets": "packet_loss",
 }
@@ -27,13 +30,20 @@ _ADVICE = {
     "own loopback": "Loopback is each container's own. Dial the listener's address instead.",
     " is open on ": "Have the service listen on the address that its clients dial, or on all.",
     " earlier": "See in its log why it stopped. To restart without a gap, keep its socket open.",
-    "hairpin mode is off": "Turn it on: `bridge link set dev PORT hairpin on`.",
+    "nothing listens": "Start the service, or correct the address and port that are dialled.",
+    "hairpin mode is off": "Run `bridge link set dev DEVICE hairpin on` in that namespace.",
+    " is held by a ": "Stop that process, or give one of the two another port.",
     "forgot the connection": "Send keepalives sooner than its idle time-out, or raise that.",
 }
-_ADVISED = ("no_listener", "process_died", "kernel_drop", "peer_reset", "retransmit_timeout")
+_ADVISED = {"no_listener", "process_died", "kernel_drop", "peer_reset", "retransmit_timeout"}
+_ADVISED |= {"address_in_use"}
 _FOR_A_RULE = "If this traffic is wanted, allow it ahead of that rule."
 _FOR_RETRIES = "Something on the way loses packets. Run `cmtrace why` at the other end too."
 _FOR_THE_UNKNOWN = "Run `cmtrace --problems` with the same filters to see each one."
+
+
+def roughly(ns: int) -> str:
+    return f"{ns / NS_PER_S:.0f} s" if 2 <= ns / NS_PER_S < 120 else duration(ns)
 
 
 def _number(items: Collection[object], nouns: str) -> str:
@@ -91,7 +101,7 @@ def _fate(fault: Fault) -> str:
     if is_of_handshake(event) and not fault.has_failed:
         return "had to retry"
     if event.event in ("stall", "socket") and fault.longest_stall_ns and fault.cause != "close_wait":
-        return f"stalled for {duration(fault.longest_stall_ns)}"
+        return f"stalled for {roughly(fault.longest_stall_ns)}"
     if fate := _FATE_OF.get(fault.cause or ""):
         return fate
     return "was dropped" if event.drop_reason or event.event == "reject" else "failed"
@@ -115,15 +125,21 @@ def _summary(fault: Fault, hosts: bool) -> str:
     return " ".join(filter(None, parts))
 
 
+def check_for(cause: str, pid: int | None, address: str | None) -> str:
+    """With the facts in place of the table's words in capitals."""
+    check = CAUSES[cause].check.replace("/PID/", f"/{pid or 'PID'}/")
+    return check.replace("ADDRESS", address or "ADDRESS")
+
+
 def _advice(fault: Fault) -> str:
     detail = fault.example.detail or ""
     if fault.example.rule and fault.cause in ("firewall_drop", "firewall_reject"):
         return _FOR_A_RULE
     for words, advice in _ADVICE.items() if fault.cause in _ADVISED else ():
         if words in detail:
-            return advice
+            return advice.replace("DEVICE", fault.example.drop_device or "DEVICE")
     if fault.cause in CAUSES:
-        return CAUSES[fault.cause].check
+        return check_for(fault.cause, fault.fields["pid"], fault.fields["raddr"])
     return _FOR_THE_UNKNOWN if fault.has_failed else _FOR_RETRIES
 
 

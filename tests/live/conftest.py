@@ -1,5 +1,5 @@
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from tests.live import containers
 from tests.live.actors import Namespace
 from tests.live.networks import Cluster, Docker, Routed
 from tests.live.program import Programs
+from tests.live.stack import Stack
 from tests.live.world import TracedWorld, World
 
 #: Spare worlds for the scenarios that are repeated.
@@ -124,6 +125,12 @@ def net():
     world = World(Namespace(), Namespace())
     yield world
     world.close()
+
+
+@pytest.fixture
+def stack(tmp_path):
+    with closing(Stack(tmp_path)) as world:
+        yield world
 
 
 @pytest.fixture
