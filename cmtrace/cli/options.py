@@ -138,6 +138,7 @@ _OF_SOCKETS = [option for option in _FILTERS if option.name not in FOR_EVENTS_ON
 NOW_OR_RECORDED = [*_OF_SOCKETS, _STALL, *SOURCE, _ENGINE]
 INTERVAL = Option("Table", "--interval", "Print a fresh table this often.", type=DURATION)
 TIME_FORMAT = choice("Output", "--time-format", TIME_FORMATS, "How text shows the time.")
+NO_FOLD = flag("Output", "--no-fold", "On a terminal, show each repeat and not their count.")
 
 
 def output(*formats: str) -> list[Option]:

@@ -18,8 +18,11 @@ if TYPE_CHECKING:
     from cmtrace.session.live import Live
 
 
-@click.command(cls=Tracing, params=[*LIVE_OR_RECORDED, *options.output("text", "json", "perfetto")])
-def timeline(**shared: Any) -> None:
+@click.command(
+    cls=Tracing,
+    params=[*LIVE_OR_RECORDED, *options.output("text", "json", "perfetto"), options.NO_FOLD],
+)
+def timeline(no_fold: bool, **shared: Any) -> None:
     """Draw each connection as a ladder, with both its ends.
 
     The outcome filters pick connections, and all the events of those are shown.
@@ -41,9 +44,11 @@ def timeline(**shared: Any) -> None:
 
     def make_view(source: "Live | Replay") -> View:
         output = Output(request.output)
-        drawing: Drawing = TextLadders(output, shows_phases)
-        if request.format != "text":
-            drawing = JsonLadders(output) if request.format == "json" else Perfetto(output)
-        return Timeline(drawing, picks, live=not request.read, several_clocks=source.runs > 1)
+        live, several_clocks = not request.read, source.runs > 1
+        if request.format == "text":
+            text = TextLadders(output, shows_phases, fold=not no_fold)
+            return Timeline(text, picks, live, several_clocks, text.reach)
+        drawing: Drawing = JsonLadders(output) if request.format == "json" else Perfetto(output)
+        return Timeline(drawing, picks, live, several_clocks)
 
     run(request, make_view)

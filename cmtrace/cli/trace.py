@@ -26,7 +26,7 @@ _OUTPUT = [
     *options.output("text", "json", "csv"),
     options.listed("Output", "--fields", "FIELD", "Show only these fields of events.", _FIELDS),
     options.TIME_FORMAT,
-    options.flag("Output", "--no-fold", "On a terminal, show each repeat and not their count."),
+    options.NO_FOLD,
 ]
 
 

@@ -1,7 +1,11 @@
 """Text measured in a terminal's cells, of which a Chinese character takes two."""
 
+import re
+
 #: Stands for the middle of a shortened name. An ellipsis would take two cells on some terminals.
 CUT_MARK = "~"
+#: The spaces between words, except that between a number and its unit.
+_BREAKS = re.compile(r"(?<=\S)(?!(?<=\d) (?:us|ms|s|min|h)\b) +")
 
 
 def width_of(text: str) -> int:
@@ -42,8 +46,7 @@ def wrap(text: str, width: int, indent: str = "", split_words: bool = True) -> l
     width = max(width, len(indent) + 2)
     lines: list[str] = []
     line = ""
-    first, *others = text.split() or [""]
-    for word in (text[: len(text) - len(text.lstrip())] + first, *others):
+    for word in _BREAKS.split(text.rstrip()):
         if line and width_of(line) + 1 + width_of(word) <= width:
             line = f"{line} {word}"
             continue

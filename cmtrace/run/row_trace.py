@@ -50,9 +50,9 @@ def narrowed(filters: Filters, row: Mapping[str, Any]) -> Filters:
 class RowTrace:
     def __init__(self, counting: "Live", row: Mapping[str, Any]) -> None:
         """`counting` is the trace behind `top`. Its counts so far come in its next batches."""
-        self._state = counting.session.state
+        self._counting = counting
         options = counting.session.options.but(
-            counting=None, counts_sockets=None, paused=not self._state.enabled
+            counting=None, counts_sockets=None, paused=not counting.session.state.enabled
         )
         self._events = api.open_trace(narrowed(counting.session.filters, row), options)
         self._sweep_at = time.monotonic() + _SWEEP_S
@@ -62,7 +62,7 @@ class RowTrace:
 
     def take(self) -> list[Event]:
         live = self._events.source
-        live.switch(bool(self._state.enabled))
+        live.switch(bool(self._counting.session.state.enabled))  # --control pauses both
         if time.monotonic() >= self._sweep_at:
             self._sweep_at = time.monotonic() + _SWEEP_S
             live.collect()

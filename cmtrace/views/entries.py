@@ -144,7 +144,11 @@ class Entries:
         for note in words.notes(event, self._phases):
             lines += map(Line, self._grid.below(note))
         if is_problem(event) and not event.harmless and (rest := self._left_out(event, cells)):
-            lines += [Line("", text, "dim") for text in self._grid.below(rest)]
+            last = lines[-1]
+            if not last.end and width_of(f"{last.start}  {rest}") <= self._grid.room:
+                lines[-1] = Line(f"{last.start}  ", rest, "dim")
+            else:
+                lines += [Line("", text, "dim") for text in self._grid.below(rest)]
         return lines
 
     def count_line(self, run: Run, cells: Cells) -> list[Line]:
@@ -180,5 +184,10 @@ class Entries:
         parts += [f"in {cells['where']}"] * is_lacking("where")
         parts += [f"on {cells['host']}"] * (self._hosts and is_lacking("host"))
         if "local" not in widths and event.laddr and event.raddr:
-            parts.append(printable(words.ends(event)))
-        return ", ".join(parts)
+            if event.role == "client":
+                parts.append(f"from {endpoint(event.laddr, event.lport)}")
+            else:
+                parts.append(f"at {event.laddr}")
+            if event.role == "server" and event.rport and "service" in widths:
+                parts.append(f"from port {event.rport}")
+        return printable(f"({', '.join(parts)})") if parts else ""

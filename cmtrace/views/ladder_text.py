@@ -4,13 +4,16 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import NamedTuple
 
-from cmtrace.events import Event, Message, State
+from msgspec.structs import replace
+
+from cmtrace.events import Event, Message, State, format_time
 from cmtrace.host.output import Output
-from cmtrace.host.widths import cut, padded, wrap
-from cmtrace.model.text import duration, plural, printable
+from cmtrace.host.widths import cut, padded, width_of, wrap
+from cmtrace.model.text import duration, endpoint, plural, printable
 from cmtrace.views import words
 from cmtrace.views.ladder import Ladder
-from cmtrace.views.timeline import clock_warning, owner, telling_event, title
+from cmtrace.views.repeats import Repeats, Run
+from cmtrace.views.timeline import clock_warning, owner_parts, telling_event, title
 from cmtrace.views.times import local_clock, local_date
 
 _FLOWS_DIFFER = "paired by addresses alone: the flows differ, as they do through some middleboxes"
@@ -80,26 +83,47 @@ def _drop_on_the_way(offset: str, event: Event, shape: _Shape) -> Iterator[str]:
             offset = arrow = ""
 
 
-def _owners(ladder: Ladder, shape: _Shape) -> Iterator[str]:
-    texts = (
-        printable(f"{role}: {owner(ladder.ends[role]) if role in ladder.ends else 'not seen'}")
-        for role in ("client", "server")
-    )
-    sides = [wrap(text, shape.side) if shape.room else [text] for text in texts]
-    for client, server in zip_longest(*sides, fillvalue=""):
-        yield shape.rung("", client, "", server)
+def _owner(ladder: Ladder, role: str, shape: _Shape) -> list[str]:
+    known = owner_parts(ladder.ends[role]) if role in ladder.ends else ["not seen"]
+    process, *where = map(printable, known)
+    whole = " ".join([f"{role}: {process}", *where])
+    if not shape.room or width_of(whole) <= shape.side:
+        return [whole]
+    return [*wrap(f"{role}: {process}", shape.side), *(cut(part, shape.side) for part in where)]
 
 
 class TextLadders:
-    def __init__(self, output: Output, phases: bool) -> None:
+    def __init__(self, output: Output, phases: bool, fold: bool = True) -> None:
+        """With `fold`, a terminal gets a count of the ladders that end as an earlier one did."""
         self._output, self._phases = output, phases
+        self._repeats, self._now_ns = Repeats(of_successes=False), 0
+        self._folds = fold and bool(output.width())
+
+    def reach(self, time_ns: int) -> None:
+        self._now_ns = time_ns
+        self._print_counts(self._repeats.due(time_ns))
 
     def draw(self, ladder: Ladder) -> None:
+        if self._folds and (outcome := telling_event(ladder)):
+            # A ladder comes seconds after its events, so a pause is measured between ladders.
+            verdict = replace(outcome, time=format_time(self._now_ns), count=1)
+            if self._repeats.absorbs(verdict):
+                return
         lines = self._lines(ladder, _shape_for(self._output.width()))
         self._output.print("\n".join(line.rstrip() for line in lines) + "\n")
 
     def finish(self) -> None:
-        pass
+        self._print_counts(self._repeats.rest())
+
+    def _print_counts(self, runs: list[Run]) -> None:
+        for run in runs:
+            event = run.last
+            service = endpoint(event.raddr if event.role == "client" else event.laddr, event.port)
+            outcome = words.failure(event) if event.cause or not event.ok else "retried"
+            said = f"{plural(run.count, 'more ladder')} to {service}: {event.event} {outcome}"
+            said += " (harmless)" * bool(event.harmless)
+            lines = _shape_for(self._output.width()).across(said)
+            self._output.print(self._output.paint("\n".join(lines), words.colour(event)) + "\n")
 
     def _lines(self, ladder: Ladder, shape: _Shape) -> Iterator[str]:
         def across(text: str, colour: str, width: int | None = None) -> list[str]:
@@ -114,7 +138,9 @@ class TextLadders:
             parts = heading.replace(", after NAT", ",\n  after NAT", 1).split("\n", 1)
         for part in parts:
             yield from across(part, "bold")
-        yield from _owners(ladder, shape)
+        owners = (_owner(ladder, role, shape) for role in ("client", "server"))
+        for client, server in zip_longest(*owners, fillvalue=""):
+            yield shape.rung("", client, "", server)
         for role, event in events:
             offset = f"+{duration(event.time_ns - first.time_ns)}"
             if len(offset) > shape.offset:

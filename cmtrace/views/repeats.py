@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from copy import copy
 from operator import attrgetter
 
-from cmtrace.events import NS_PER_S, Event, Lost
+from cmtrace.events import NS_PER_S, Event, Lost, Reject
 from cmtrace.model.matching import is_problem
 from cmtrace.model.memo import Memo
 from cmtrace.views import words
@@ -22,7 +22,7 @@ _MOST_SORTS = 4096
 
 _alike_in = attrgetter(
     *("event", "host", "proto", "comm", "netns", *words.PLACE_FIELDS),
-    *("role", "laddr", "raddr", "port", "nat_addr", "nat_port", "peer_comm", "peer_cause"),
+    *("role", "laddr", "raddr", "port", "nat_addr", "nat_port"),
     *("ok", "errno", "cause", "harmless", "reject_reason", "drop_reason", "drop_netns", "rule"),
 )
 _FIGURES = re.compile(r"\d[\d.,]*(?:[KMGT]\b| (?:us|ms|s|min|h|bytes?)\b)?")
@@ -33,7 +33,11 @@ def sort_of(event: Event) -> Hashable:
     """Equal for events that differ only in time, pid, the client's port and their figures."""
     ports = None if event.role else (event.lport, event.rport)
     more = bool(getattr(event, "retries", 0)), getattr(event, "closed_by", None)
-    return _alike_in(event), ports, more, _WITHOUT_FIGURES[event.detail]
+    peer, detail = (event.peer_comm, event.peer_cause), event.detail
+    if type(event) is Reject:
+        # Those of a flood are counted in the kernel, and lack what the others say of their client.
+        peer, detail = (None, None), detail and detail.partition(";")[0]
+    return _alike_in(event), ports, more, peer, _WITHOUT_FIGURES[detail]
 
 
 def can_repeat(event: Event) -> bool:

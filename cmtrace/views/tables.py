@@ -97,12 +97,13 @@ def draw(
 def _draw_within(
     headings: Sequence[str], rows: Sequence[Sequence[str]], numbers: int, room: int
 ) -> str:
-    """With shorter headings and gaps. No value is cut, as two rows might then look the same."""
+    """With shorter headings, and without columns of zeros if need be. No value is cut, as two
+    rows might then look the same."""
     keys = len(headings) - numbers
     columns = [Column(heading, loose=True) for heading in headings[:keys]]
-    for heading in headings[keys:]:
+    for index, heading in enumerate(headings[keys:], keys):
         short = heading.removeprefix("bytes_").removesuffix("_bytes")
-        columns.append(Column(short, right=True))
+        columns.append(Column(short, right=True, spare=all(row[index] == "0" for row in rows)))
     grid = grid_for(columns, rows, room)
     lines = grid.heading()
     lines.append("-" * max(map(len, lines)))

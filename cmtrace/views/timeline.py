@@ -1,7 +1,7 @@
 """`timeline`: gathers each connection as a ladder, and says what can be said of one."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from cmtrace.events import Event
@@ -32,9 +32,18 @@ def split_filters(filters: Filters) -> tuple[Filters, list[Test]]:
 
 class Timeline(View):
     def __init__(
-        self, drawing: Drawing, picks: Sequence[Test], live: bool, several_clocks: bool
+        self,
+        drawing: Drawing,
+        picks: Sequence[Test],
+        live: bool,
+        several_clocks: bool,
+        reach: Callable[[int], None] = lambda _: None,
     ) -> None:
-        """A connection is drawn, whole, if one of its events passes all of `picks`."""
+        """A connection is drawn, whole, if one of its events passes all of `picks`.
+
+        `reach` is told how far the trace has come, before the ladders that are due by then.
+        """
+        self._reach = reach
         self._drawing, self._live = drawing, live
         self._ladders = Ladders(picks, several_clocks)
         self._left_out = 0
@@ -42,9 +51,9 @@ class Timeline(View):
     def add(self, batch: Batch) -> None:
         self._ladders.add(batch.events)
         if self._live or batch.events:
-            self._draw(
-                self._ladders.due(time.time_ns() if self._live else batch.events[-1].time_ns)
-            )
+            now_ns = time.time_ns() if self._live else batch.events[-1].time_ns
+            self._reach(now_ns)
+            self._draw(self._ladders.due(now_ns))
 
     def finish(self) -> None:
         self._draw(self._ladders.rest())
@@ -128,11 +137,20 @@ def title(ladder: Ladder) -> str:
 
 
 def owner(events: Sequence[Event]) -> str:
+    return " ".join(owner_parts(events))
+
+
+def owner_parts(events: Sequence[Event]) -> list[str]:
+    """An end's process, and as far as they are known its place and its host."""
     owned = [each for each in events if each.comm or each.pid] or events
     event = next((each for each in events if each.event == "accept"), owned[-1])
     place = words.place(event) or next(filter(None, map(words.place, events)), None)
-    where = f" in {place}" if place else ""
-    return process(event.comm, event.pid) + where + (f" on {event.host}" if event.host else "")
+    parts = (
+        process(event.comm, event.pid),
+        place and f"in {place}",
+        event.host and f"on {event.host}",
+    )
+    return [part for part in parts if part]
 
 
 class JsonLadders:

@@ -26,6 +26,8 @@ _KEYS = "q quit  p pause  s sort  g group  r reset  up/down select  enter events
 #: How many of the latest failures are kept for a row's screen, and as many successes.
 _RECENT = 5000
 _ROW_REDRAW_S = 0.5
+#: With fewer lines, the rows need the room more than the end of the title does.
+_LOW_SCREEN = 16
 
 
 def counted_fields(by: Sequence[str]) -> tuple[str, ...]:
@@ -189,7 +191,7 @@ class Top(View):
             self._screen.draw(self._row.lines(width, height, self._paused))
             return
         by, length, sockets = self._groupings[0], self._rank(), self._open_counts()
-        title = [Line(line) for text in self._title(sockets) for line in wrap(text, width, "  ")]
+        title = [*map(Line, self._title(sockets, width, height))]
         sections = [
             top_tables.of_groups(self._groups[by], by, self._keys, length, self._selected),
             top_tables.of_causes(self._groups[()].figures(())),
@@ -199,7 +201,7 @@ class Top(View):
         tables = set_sections(sections, width, height - len(title) - 1)
         self._screen.draw([*title, *tables, Line("", _KEYS, "dim")])
 
-    def _title(self, sockets: Sequence[Event]) -> list[str]:
+    def _title(self, sockets: Sequence[Event], width: int, height: int) -> list[str]:
         total = self._groups[()]
         figures = top_tables.figure_cells(total.figures(()), total.rate(()))
         rate, connects, accepts, failed, p50, p99, _ = figures
@@ -215,5 +217,7 @@ class Top(View):
         times = f"handshake p50 {p50}, p99 {p99}"
         title = f"{'PAUSED ' * self._paused}cmtrace top: {view}"
         lines = [f"{title}; {now}", f"{counts}; {times}"]
-        fits = max(map(len, lines)) <= self._screen.size().columns
-        return lines if fits else [title, counts, f"{now}; {times}"]
+        if max(map(len, lines)) <= width or height < _LOW_SCREEN:
+            return lines
+        lines = [title, counts, f"{now}; {times}"]
+        return [line for text in lines for line in wrap(text, width, "  ")]

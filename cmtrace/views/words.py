@@ -144,12 +144,6 @@ def place_among(
     return shortened(printable(name)) if name else None
 
 
-def ends(event: Event) -> str:
-    """Both endpoints, with an arrow from the client to the server."""
-    local, remote = endpoint(event.laddr, event.lport), endpoint(event.raddr, event.rport)
-    return local if remote == "-" else f"{local} {arrow(event.role)} {remote}"
-
-
 def arrow(role: str | None) -> str:
     return "->" if role == "client" else "<-" if role == "server" else "--"
 

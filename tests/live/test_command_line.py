@@ -49,7 +49,8 @@ def test_a_command_does_not_start_if_the_tracer_cannot(tmp_path):
 
 
 def test_a_command_that_outlives_the_duration_is_ended():
-    assert "0 events" in cmtrace("--duration", "0.1s", "--", "sleep", "1000").stderr
+    banner, *others = cmtrace("--duration", "0.1s", "--", "sleep", "1000").stderr.splitlines()
+    assert len(banner) <= 80 and any("0 events" in line for line in others)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

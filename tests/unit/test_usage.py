@@ -55,6 +55,12 @@ def invoke(line):
         ("record -o x --before 1s", "--trigger"),
         ("record -o x --max-files 2", "--max-size"),
         ("serve --listen nowhere", "'nowhere'"),
+        ("--fields time,cuase", "did you mean cause?"),
+        ("summary --json --format csv", "'csv'"),
+        ("doctor --json --format text", "'text'"),
+        ("-c 0", "'0'"),
+        ("explain fallbak", "did you mean fallback?"),
+        ("explain the printer is on fire", "'the printer is on fire'"),
         ("explain no_listner", "did you mean no_listener?"),
     ],
 )

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cmtrace.model.batch import Batch
 from cmtrace.views.latency import Latency
-from cmtrace.views.screen import share_lines
+from cmtrace.views.sections import share_lines
 from cmtrace.views.summary import Summary
 from cmtrace.views.tables import Layout, draw
 from tests.program import cmtrace, rows
