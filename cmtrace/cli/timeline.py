@@ -1,5 +1,6 @@
 """`cmtrace timeline`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -35,20 +36,29 @@ def timeline(no_fold: bool, **shared: Any) -> None:
     """
     from cmtrace.views.ladder_text import TextLadders
     from cmtrace.views.perfetto import Perfetto
-    from cmtrace.views.timeline import Drawing, JsonLadders, Timeline, split_filters
+    from cmtrace.views.timeline import JsonLadders, Timeline, split_filters
 
     request = parse_request(shared, KINDS)
     shows_phases = bool(request.options.phases)
+    # The source must keep the harmless events, as they belong to ladders that are drawn too.
+    asked = request.filters
+    for_people = request.format == "text" and (asked.failed or asked.problems)
+    hides = for_people if asked.harmless is None else not asked.harmless
     filters, picks = split_filters(request.filters)
     request = request.but(filters=filters).with_phases()
 
     def make_view(source: "Live | Replay") -> View:
         output = Output(request.output)
-        live, several_clocks = not request.read, source.runs > 1
+        timeline_of = partial(
+            Timeline,
+            picks=picks,
+            live=not request.read,
+            several_clocks=source.runs > 1,
+            hides_harmless=hides,
+        )
         if request.format == "text":
             text = TextLadders(output, shows_phases, fold=not no_fold)
-            return Timeline(text, picks, live, several_clocks, text.reach)
-        drawing: Drawing = JsonLadders(output) if request.format == "json" else Perfetto(output)
-        return Timeline(drawing, picks, live, several_clocks)
+            return timeline_of(text, reach=text.reach)
+        return timeline_of(JsonLadders(output) if request.format == "json" else Perfetto(output))
 
     run(request, make_view)

@@ -1,6 +1,7 @@
 """A second trace for one row of `top`, which runs only while that row's events are shown."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -69,4 +70,5 @@ class RowTrace:
         return [event for batch in live.pending() for event in batch.events]
 
     def close(self) -> None:
-        self._events.close()
+        """Detaching can take a second, for which the screen should not wait."""
+        threading.Thread(target=self._events.close).start()

@@ -64,6 +64,8 @@ class Grid(NamedTuple):
         return [line.text for line in self.row([each.heading.upper() for each in self.columns])]
 
     def row(self, cells: Sequence[str], style: str = "") -> list[Line]:
+        if usual := self._usual_row(cells, style):
+            return [usual]
         *first, (_, _, last) = (
             (column, width, column.set(text, width))
             for column, width, text in zip(self.columns, self.widths, cells, strict=True)
@@ -89,6 +91,19 @@ class Grid(NamedTuple):
         longest = max(map(width_of, text.split()), default=0)
         indent = self.indent if longest > self.room else min(self.indent, self.room - longest)
         return [" " * indent + line for line in wrap(text, self.room - indent)]
+
+    def _usual_row(self, cells: Sequence[str], style: str) -> Line | None:
+        """A quick way for ASCII cells that all fit their columns."""
+        parts = []
+        for column, width, text in zip(self.columns[:-1], self.widths, cells, strict=False):
+            if width:
+                if len(text) > width:
+                    return None
+                parts.append(text.rjust(width) if column.right else text.ljust(width))
+        start, width = (" " * self.gap).join([*parts, ""]), self.widths[-1]
+        end = cells[-1].rjust(width) if self.columns[-1].right else cells[-1]
+        fits = width and (start + end).isascii() and len(start) + len(end) <= self.room
+        return Line(start, end, style) if fits else None
 
     def _joined(self, line: str, position: int, text: str) -> str | None:
         """The line, filled up to where the text starts. None if the text has no room on it."""

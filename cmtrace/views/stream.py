@@ -88,6 +88,7 @@ class PipeStream(View):
         templates, successes, phases = self._templates, words.SUCCESSES, self._phases
         same_stamp_from = same_stamp_until = ""
         last_who = last_ports = None
+        hosts = self._hosts
         for event in batch.events:
             if not same_stamp_from <= event.time < same_stamp_until:
                 stamp = self._stamp(event.time, lines)
@@ -97,10 +98,11 @@ class PipeStream(View):
             plain = event.ok and event.count == 1 and not event.cause
             if not (plain and (result := successes[kind](event)).isprintable()):
                 result = words.loss(event) if kind is Lost else printable(words.result(event))
-            who = kind, event.host, event.pid, event.comm, event.role, event.laddr, event.raddr
-            ports = event.lport, event.rport
+            host = event.host if hosts else None
+            who = kind, host, event.pid, event.comm, event.role, event.laddr, event.raddr
+            lport, rport = ports = event.lport, event.rport
             if ports != last_ports or who != last_who:
-                subject = templates[who] % ports if all(ports) else self._subject(event)
+                subject = templates[who] % ports if lport and rport else self._subject(event)
                 last_who, last_ports = who, ports
             if event.nat_addr or event.snat_addr:
                 result = f"{result}, {printable(words.translation(event))}"

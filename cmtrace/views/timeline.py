@@ -9,7 +9,7 @@ from cmtrace.host.output import Output, say
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import event_objects, json_lines
 from cmtrace.model.filters import Filters, Group
-from cmtrace.model.matching import Test
+from cmtrace.model.matching import Test, is_problem
 from cmtrace.model.paths import Addresses, beyond_nat, own_addresses
 from cmtrace.model.text import duration, endpoint, plural, process
 from cmtrace.views import words
@@ -38,12 +38,13 @@ class Timeline(View):
         live: bool,
         several_clocks: bool,
         reach: Callable[[int], None] = lambda _: None,
+        hides_harmless: bool = False,
     ) -> None:
         """A connection is drawn, whole, if one of its events passes all of `picks`.
 
         `reach` is told how far the trace has come, before the ladders that are due by then.
         """
-        self._reach = reach
+        self._reach, self._hides_harmless, self._hidden = reach, hides_harmless, 0
         self._drawing, self._live = drawing, live
         self._ladders = Ladders(picks, several_clocks)
         self._left_out = 0
@@ -58,6 +59,9 @@ class Timeline(View):
     def finish(self) -> None:
         self._draw(self._ladders.rest())
         self._drawing.finish()
+        if self._hidden:
+            ladders = plural(self._hidden, "ladder")
+            say(f"not shown: {ladders} of harmless failures; --harmless shows them")
         if self._left_out:
             say(
                 f"the ladders leave out {plural(self._left_out, 'event')}, past the first "
@@ -71,7 +75,11 @@ class Timeline(View):
 
     def _draw(self, ladders: Iterable[Ladder]) -> None:
         for ladder in ladders:
-            if ladder.picked and not _is_a_quiet_listener(ladder):
+            if not ladder.picked or _is_a_quiet_listener(ladder):
+                continue
+            if self._hides_harmless and _is_only_harmless(ladder):
+                self._hidden += 1
+            else:
                 self._drawing.draw(ladder)
                 self._left_out += ladder.left_out
 
@@ -80,6 +88,12 @@ def _is_a_quiet_listener(ladder: Ladder) -> bool:
     events = (event for end in ladder.ends.values() for event in end)
     quiet = all(e.ok and e.role != "client" and not e.raddr for e in events)
     return quiet and not ladder.identity.links
+
+
+def _is_only_harmless(ladder: Ladder) -> bool:
+    outcomes = (event for _, event in ladder.events() if event.event not in words.STEP_KINDS)
+    problems = [*filter(is_problem, outcomes)]
+    return bool(problems) and all(event.harmless for event in problems)
 
 
 def telling_event(ladder: Ladder) -> Event | None:

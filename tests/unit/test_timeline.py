@@ -84,3 +84,15 @@ def test_perfetto_has_a_slice_for_each_phase(tmp_path):
     assert [each["dur"] * 1000 for each in slices[:4]] == [*PHASES.values()]
     for earlier, later in pairwise(slices[:5]):
         assert earlier["ts"] + earlier["dur"] == pytest.approx(later["ts"], abs=0.001)
+
+
+def test_a_ladder_is_hidden_only_if_all_its_problems_are_harmless(tmp_path):
+    reset = {"ok": False, "cause": "linger_abort", "harmless": "deliberate_reset"}
+    events = [event("close", **reset), event(at=1, conn=2, lport=2, cause="firewall_drop")]
+    events.append(event("close", 2, conn=2, lport=2, **reset))
+    path = recording(tmp_path / "checks.jsonl", events)
+    result = cmtrace("timeline", "-r", path, "--failed")
+    assert result.stdout.count("verdict") == 1 and "1 ladder of harmless" in result.stderr
+    assert cmtrace("timeline", "-r", path, "--failed", "--harmless").stdout.count("verdict") == 2
+    assert len(rows("timeline", "-r", path, "--failed")) == 2
+    assert len(rows("timeline", "-r", path, "--no-harmless")) == 1
