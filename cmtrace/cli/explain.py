@@ -13,9 +13,10 @@ from cmtrace.model.text import shortened, wrapped
 @click.command(cls=Command, context_settings={"ignore_unknown_options": True})
 @click.argument("what", nargs=-1, shell_complete=options.completing(CAUSES))
 def explain(what: tuple[str, ...]) -> None:
-    """Explain an error message, cause, errno, state, or drop or reject reason.
+    """Explain an error message, or a word of cmtrace's.
 
-    It says what the word means, and what to check. Alone, it lists the causes.
+    It says what a message, cause, errno, state, or drop or reject reason means, and what to check.
+    Alone, it lists the causes.
 
     \b
     Examples:

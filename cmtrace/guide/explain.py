@@ -134,6 +134,8 @@ def _of_errno(word: str) -> list[Entry]:
     if number is None or number not in errno.errorcode:
         return []
     name = errno.errorcode[number]
-    causes = [_of_cause(cause) for cause in CAUSES.values() if name in cause.errnos]
+    behind = [cause for cause in CAUSES.values() if name in cause.errnos]
+    behind.sort(key=lambda cause: cause.errnos[0] != name)  # first those that usually give it
+    causes = [*map(_of_cause, behind)]
     check = "It has the causes below; a trace says which." if causes else ""
     return [Entry(f"{name} (errno {number})", os.strerror(number).lower(), check), *causes]

@@ -22,8 +22,8 @@ def padded(text: str, width: int, right: bool = False) -> str:
 
 
 def _start_of(text: str, width: int) -> str:
-    start = text[:width]
-    while width_of(start) > width:
+    start = text[: max(width, 0)]
+    while start and width_of(start) > width:
         start = start[:-1]
     return start
 

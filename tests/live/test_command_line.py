@@ -165,4 +165,5 @@ def test_shell_completion():
     assert complete("cmtrace sum") == ["summary"]
     assert complete("cmtrace --fail") == ["--failed"]
     assert complete("cmtrace -4 --cause refused,no_li") == ["refused,no_listener"]
-    assert complete("cmtrace summary --by co") == ["conn", "comm", "container", "comm_id"]
+    assert complete("cmtrace summary --by com") == ["comm", "comm_id"]
+    assert complete("cmtrace trace --fields time,container_") == ["time,container_name"]

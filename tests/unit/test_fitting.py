@@ -132,6 +132,14 @@ def test_nothing_wraps_and_no_result_or_address_is_cut(awkward, view, result, wi
     assert all(line.isprintable() for line in terminal.lines)
 
 
+@pytest.mark.parametrize("view", ["trace", "timeline", "sockets", "summary", "latency"])
+def test_a_tiny_terminal_still_gets_its_output(awkward, view):
+    for width in (1, 20):
+        with Terminal(width) as terminal:
+            result = CliRunner().invoke(main, [view, "-r", str(awkward), "-o", str(terminal.path)])
+        assert result.exit_code == 0 and terminal.words
+
+
 @seed(1)
 @given(st.text("ab 数", max_size=60), st.integers(4, 30))
 def test_cutting_and_wrapping_count_cells(text, width):
