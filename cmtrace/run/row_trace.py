@@ -1,6 +1,7 @@
 """A second trace for one row of `top`, which runs only while that row's events are shown."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -50,9 +51,9 @@ def narrowed(filters: Filters, row: Mapping[str, Any]) -> Filters:
 class RowTrace:
     def __init__(self, counting: "Live", row: Mapping[str, Any]) -> None:
         """`counting` is the trace behind `top`. Its counts so far come in its next batches."""
-        self._state = counting.session.state
+        self._counting = counting
         options = counting.session.options.but(
-            counting=None, counts_sockets=None, paused=not self._state.enabled
+            counting=None, counts_sockets=None, paused=not counting.session.state.enabled
         )
         self._events = api.open_trace(narrowed(counting.session.filters, row), options)
         self._sweep_at = time.monotonic() + _SWEEP_S
@@ -62,11 +63,12 @@ class RowTrace:
 
     def take(self) -> list[Event]:
         live = self._events.source
-        live.switch(bool(self._state.enabled))
+        live.switch(bool(self._counting.session.state.enabled))  # --control pauses both
         if time.monotonic() >= self._sweep_at:
             self._sweep_at = time.monotonic() + _SWEEP_S
             live.collect()
         return [event for batch in live.pending() for event in batch.events]
 
     def close(self) -> None:
-        self._events.close()
+        """Detaching can take a second, for which the screen should not wait."""
+        threading.Thread(target=self._events.close).start()
