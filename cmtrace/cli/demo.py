@@ -11,16 +11,16 @@ from cmtrace.cli.parsing import Command
 from cmtrace.host.output import Output
 from cmtrace.model.batch import View
 from cmtrace.run.feed import run_live
-from cmtrace.views.tables import Layout, Tables
 from cmtrace.views.times import Times
 
 if TYPE_CHECKING:
+    from cmtrace.diagnosis.diagnosis import Report
     from cmtrace.session.live import Live
 
 
 @click.command(cls=Command, params=[*options.output("text", "json"), *options.KERNEL[:2]])
 def demo(**shared: Any) -> None:
-    """Provoke real failures, and trace them.
+    """Provoke real failures, trace them, and say why they failed.
 
     They happen in a throwaway network namespace, and nothing is left behind.
 
@@ -28,17 +28,24 @@ def demo(**shared: Any) -> None:
     Example:
       sudo cmtrace demo
     """
-    from cmtrace.views.several import Filtered, Several
+    from cmtrace.diagnosis import report, sources
+    from cmtrace.views.several import Several
     from cmtrace.views.stream import JsonStream, TextStream
-    from cmtrace.views.summary import Summary
 
     request = parse_request(shared).but(command=(sys.executable, "-m", "cmtrace.guide.demo"))
+    in_text = request.format == "text"
+    request = request.with_options(lists_sockets=in_text).but(totals=not in_text)
 
-    def make_view(_: "Live") -> View:
+    def make_view(live: "Live") -> View:
         output = Output(request.output)
-        if request.format == "json":
+        if not in_text:
             return JsonStream(output, phases=False)
-        table = Tables(output, Layout(("cause",)), Summary, preface="\n")
-        return Several(TextStream(output, Times("clock")), Filtered(table, [lambda e: e.cause]))
+
+        def conclude(found: "Report") -> None:
+            output.print("\n" + output.paint("`cmtrace why` says of the same:", "dim"))
+            report.write(found, output, "text", None, None)
+
+        why = sources.diagnosis_of(live, True, request.filters, conclude)
+        return Several(TextStream(output, Times("clock")), why)
 
     run_live(request, make_view, as_caller=False)

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 SOMETHING_IS_WRONG = 3
 _LISTED_IN_TEXT = 20
 _LIMIT = Option(
-    "Output", "--limit", f"List this many at most.  [default: {_LISTED_IN_TEXT} in text]", type=POSITIVE
+    "Output",
+    "--limit",
+    f"List this many at most.  [default: {_LISTED_IN_TEXT} in text]",
+    type=POSITIVE,
 )
 
 

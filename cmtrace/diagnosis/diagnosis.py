@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from cmtrace.diagnosis import headroom
-from cmtrace.diagnosis.faults import MOST_NAMED, Faults
+from cmtrace.diagnosis.faults import MOST_NAMED
+from cmtrace.diagnosis.grouping import Faults
 from cmtrace.diagnosis.problem import Problem
 from cmtrace.diagnosis.ranking import ranked
 from cmtrace.diagnosis.troubles import Troubles
 from cmtrace.diagnosis.wording import problem_of
 from cmtrace.events import Event, Lost, Socket, parse_time
 from cmtrace.model.batch import Batch, View
+from cmtrace.model.matching import is_problem
 from cmtrace.model.problems import needs_attention
 from cmtrace.model.text import plural
-
 
 
 class Look(NamedTuple):
@@ -73,7 +74,7 @@ class Diagnosis(View):
         for event in events:
             if type(event) is Socket:
                 self._count_open(event)
-            if not event.ok or event.cause or getattr(event, "retries", 0):
+            if is_problem(event):
                 self._take(event)
 
     def finish(self) -> None:
@@ -100,7 +101,9 @@ class Diagnosis(View):
 
     def _look_at_recordings(self, first: str, last: str) -> Look:
         unseen = ["what the recorder's filters hid", "limits that were nearly reached"]
-        unseen += ["which failures were harmless, as an old release recorded them"] * self._has_unjudged
+        unseen += [
+            "which failures were harmless, as an old release recorded them"
+        ] * self._has_unjudged
         return Look((), (), unseen, parse_time(last) - parse_time(first) if first else 0)
 
     def _count_open(self, row: Socket) -> None:

@@ -1,11 +1,11 @@
-"""Gathers the connections that have one fault."""
+"""One thing that is wrong: its cause, its ends, and how many connections it has hit."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from cmtrace.diagnosis.problem import OF_EVENTS
-from cmtrace.diagnosis.troubles import Trouble, depth, is_of_handshake, real_addresses
+from cmtrace.diagnosis.troubles import Trouble, is_of_handshake, real_addresses
 from cmtrace.events import Event
 from cmtrace.model.paths import Endpoint, beyond_nat, own_addresses
 from cmtrace.views.words import place
@@ -16,10 +16,10 @@ _OF_NAMESPACES = ("conntrack_full", "conntrack_drop", "rp_filter")
 _OF_PATHS = ("no_route", "no_neighbor", "mtu_black_hole", "packet_loss", "no_ack")
 #: After these the client sends no further SYN, so a server's count is one of connects.
 _ANSWERED = ("no_listener", "firewall_reject")
-#: Past these, a scan's faults share one for each cause, and a fault's ends go unnamed.
-_MOST_FAULTS, MOST_NAMED = 2_000, 100
-#: More faults than this with one cause are listed singly only if each has such a share of it.
-_FEW, _NOTABLE_SHARE = 3, 0.1
+#: A fault remembers no more of its ends than this.
+MOST_NAMED = 100
+#: Strangers who try more services than this are scanning.
+_FEW = 3
 
 
 class Party(NamedTuple):
@@ -107,9 +107,14 @@ class Fault:
         return max(1, *tally.values()) if tally else 1
 
     @property
+    def has_known_client(self) -> bool:
+        return any(client.comm for client in self.clients)
+
+    @property
     def is_scan(self) -> bool:
-        """Strangers try many ports, which needs nobody as much as a service's fault does."""
-        return len(self.services) > _FEW and not any(each.comm for each in self.clients)
+        """A folded flood has lost its ports if they differed."""
+        many = len(self.services) > _FEW or any(port is None for _, port in self.services)
+        return many and self.example.event == "reject" and not self.has_known_client
 
     def culprit(self) -> Hashable:
         """What is to be mended. Faults that have the same are one."""
@@ -177,50 +182,3 @@ def _is_count(event: Event) -> bool:
 def _fullness(event: Event) -> tuple[bool, bool, bool, str]:
     """The later event has seen more, as of a leak that grows."""
     return not _is_count(event), not event.ok, event.event != "message", event.time
-
-
-class Faults:
-    def __init__(self) -> None:
-        self._faults: dict[Hashable, Fault] = {}
-
-    def add(self, trouble: Trouble) -> None:
-        fault = Fault.of(trouble)
-        key = fault.example.proto, fault.cause, fault.culprit()
-        if key not in self._faults and len(self._faults) >= _MOST_FAULTS:
-            key = fault.example.proto, fault.cause, None
-        if (known := self._faults.setdefault(key, fault)) is not fault:
-            known.absorb(fault)
-
-    def all(self) -> list[Fault]:
-        """The many small ones of a cause, as of a scan or a link that is down, come as one."""
-        counted = {each: f for f in self._faults.values() if f.has_counts for each in f.services}
-        by_cause = defaultdict(list)
-        for fault in self._faults.values():
-            servers = _counted_at_server(fault, counted)
-            if servers:
-                servers.take_clients(fault)
-            else:
-                by_cause[fault.example.proto, fault.cause].append(fault)
-        return [fault for group in by_cause.values() for fault in _without_tail(group)]
-
-
-def _counted_at_server(fault: Fault, counted: Mapping[Endpoint, Fault]) -> Fault | None:
-    """For connects that know no cause, the fault of the requests that their server counted."""
-    if depth(fault.cause) > depth("refused") or not is_of_handshake(fault.example):
-        return None
-    address, port = next(iter(fault.services))
-    listeners = (counted.get((each, port)) for each in (address, "0.0.0.0", "::"))
-    return next((each for each in listeners if each and each is not fault), None)
-
-
-def _without_tail(group: list[Fault]) -> list[Fault]:
-    notable = sum(fault.count for fault in group) * _NOTABLE_SHARE
-    tail = [fault for fault in group if fault.count < notable and not fault.example.rule]
-    # A stranger's scan must not swallow the failure of a process that is known.
-    known = [fault for fault in tail if any(client.comm for client in fault.clients)]
-    absorbed: set[Fault] = set()
-    for small in (known, [fault for fault in tail if fault not in known]):
-        for fault in small[1:] if len(small) > _FEW else ():
-            small[0].absorb(fault)
-            absorbed.add(fault)
-    return [fault for fault in group if fault not in absorbed]

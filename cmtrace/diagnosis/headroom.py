@@ -79,7 +79,7 @@ def of_ports(sockets: Sequence[Socket], namespaces: Namespaces) -> Iterator[Prob
         if not (ports := known[netns]):
             continue
         if ports.reuses_time_wait(row.raddr or ""):
-            rows = [each for each in rows if each.state != "TIME_WAIT"]  # noqa: PLW2901
+            rows = [each for each in rows if each.state != "TIME_WAIT"]
         used = sum((each.lport or 0) in ports.span for each in rows)
         if _is_nearly_full(used, len(ports.span)):
             who = _who(row) if row.comm else namespaces.describe(netns)
@@ -94,7 +94,9 @@ def of_conntrack(inodes: Collection[int], namespaces: Namespaces) -> Iterator[Pr
     for netns in inodes:
         used, limit = namespaces.inside(netns, limits.conntrack) or (0, 0)
         if _is_nearly_full(used, limit):
-            summary = f"the connection tracking table of {namespaces.describe(netns)} is nearly full"
+            summary = (
+                f"the connection tracking table of {namespaces.describe(netns)} is nearly full"
+            )
             yield _warning("conntrack_full", summary, used, limit, "entries are used", netns=netns)
 
 

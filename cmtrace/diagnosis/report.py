@@ -1,18 +1,16 @@
 """A report as text, JSON or CSV."""
 
-import os
-import textwrap
-
 import msgspec
 
 from cmtrace.diagnosis.diagnosis import Report
 from cmtrace.diagnosis.problem import Problem
 from cmtrace.diagnosis.wording import roughly
 from cmtrace.host.output import Output, say
+from cmtrace.host.widths import cut, width_of, wrap
 from cmtrace.model.encoding import csv_lines, json_lines
 from cmtrace.model.text import plural, printable
 
-_WIDTH, _LEAST_WIDTH = 100, 40
+_LEAST_WIDTH, _PIPES_WIDTH, _MOST_WIDTH = 50, 100, 140
 _HARMLESS = {
     "deliberate_reset": "resets that lost nothing",
     "fallback": "fallbacks to another address",
@@ -56,20 +54,16 @@ def _as_sentence(text: str) -> str:
 class _Text:
     def __init__(self, output: Output) -> None:
         self._output = output
-        columns = os.get_terminal_size(output.fd).columns if os.isatty(output.fd) else 0
-        self._width = min(max(columns or _WIDTH, _LEAST_WIDTH), _WIDTH + 20)
+        self._width = min(max(output.width() or _PIPES_WIDTH, _LEAST_WIDTH), _MOST_WIDTH)
 
     def wrapped(self, text: str, indent: str = "", room: int = 0) -> list[str]:
         """`room` is left free at the right."""
-        lines = textwrap.wrap(
-            printable(text), max(self._width - len(indent) - room, 20), break_on_hyphens=False
-        )
-        return [indent + line for line in lines] or [indent]
+        return [indent + line for line in wrap(printable(text), self._width - len(indent) - room)]
 
     def entry(self, number: int, problem: Problem, indent: str) -> list[str]:
-        label = printable(problem.cause or problem.errno or "unknown")
-        first, *rest = self.wrapped(problem.summary, indent, len(label) + 2)
-        gap = " " * max(self._width - len(first) - len(label), 2)
+        label = cut(printable(problem.cause or problem.errno or ""), _LEAST_WIDTH // 2)
+        first, *rest = self.wrapped(problem.summary, indent, width_of(label) + 2)
+        gap = " " * max(self._width - width_of(first + label), 2) * bool(label)
         paint, colour = self._output.paint, "yellow" if problem.warning else "red"
         first = paint(f"{number:<{len(indent)}}{first[len(indent) :]}", "bold")
         lines = [first + gap + paint(label, colour), *(paint(line, "bold") for line in rest)]
@@ -80,7 +74,9 @@ class _Text:
         return lines
 
 
-def write(report: Report, output: Output, form: str, limit: int | None, if_idle: str | None) -> None:
+def write(
+    report: Report, output: Output, form: str, limit: int | None, if_idle: str | None
+) -> None:
     """`if_idle` is said if no connection was tried or taken."""
     problems, closing = report.problems[:limit], _closing(report, if_idle)
     if more := len(report.problems) - len(problems):
@@ -94,6 +90,8 @@ def write(report: Report, output: Output, form: str, limit: int | None, if_idle:
     if form == "json":
         output.write(json_lines(problems))
     else:
-        output.write(csv_lines([Problem.__struct_fields__, *map(msgspec.structs.astuple, problems)]))
+        output.write(
+            csv_lines([Problem.__struct_fields__, *map(msgspec.structs.astuple, problems)])
+        )
     for line in (_heading(report), *closing):
         say(printable(line))

@@ -17,7 +17,7 @@ DEFAULT_NS = 5 * NS_PER_S
 
 
 def source_filters(asked: Filters, live: bool, of_command: bool = False) -> Filters:
-    """The harmless are needed, to count them; and a command's successes, to know that it had any."""
+    """The harmless are needed to count them, and a command's successes to know it had any."""
     if live:
         return asked.but(harmless=True, problems=asked.problems or not of_command)
     return asked.but(harmless=True, events=(*asked.events, Socket.event))

@@ -1,4 +1,4 @@
-"""Joins all that went wrong with one connection, at either end and on the way, and picks its cause."""
+"""Joins all that went wrong with one connection, at its ends and on the way; picks its cause."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -88,7 +88,9 @@ class Trouble:
         # A drop does not explain a connect whose other SYNs went further.
         dropped = max(self._dropped.values(), default=0)
         went_further = any(
-            event.event == "connect" and not event.ok and (getattr(event, "retries", 0) or 0) >= dropped
+            event.event == "connect"
+            and not event.ok
+            and (getattr(event, "retries", 0) or 0) >= dropped
             for event in self._events.values()
         )
         for event in self._events.values():

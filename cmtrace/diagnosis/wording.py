@@ -100,7 +100,11 @@ def _fate(fault: Fault) -> str:
     event = fault.example
     if is_of_handshake(event) and not fault.has_failed:
         return "had to retry"
-    if event.event in ("stall", "socket") and fault.longest_stall_ns and fault.cause != "close_wait":
+    if (
+        event.event in ("stall", "socket")
+        and fault.longest_stall_ns
+        and fault.cause != "close_wait"
+    ):
         return f"stalled for {roughly(fault.longest_stall_ns)}"
     if fate := _FATE_OF.get(fault.cause or ""):
         return fate

@@ -161,7 +161,7 @@ class LiveRun:
 
     def _start(self, make_view: Callable[["Live"], View]) -> None:
         live = self._events.source
-        status = Status(live)
+        status = Status(live, bool(self._command), self._request.totals)
         status.say_banner()
         self._view = Several(make_view(live), status)
         if self._request.ready_file:

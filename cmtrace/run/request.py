@@ -63,7 +63,11 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     def for_people(self) -> "Request":
         """Text that is asked for failures leaves the harmless ones out. Programs still get them."""
         filters = self.filters
-        if self.format == "text" and filters.harmless is None and (filters.failed or filters.problems):
+        if (
+            self.format == "text"
+            and filters.harmless is None
+            and (filters.failed or filters.problems)
+        ):
             return self.but(filters=filters.but(harmless=False))
         return self
 

@@ -24,9 +24,9 @@ _QUIET_S, _REDRAW_S = 1, 0.2
 
 
 class Status(View):
-    def __init__(self, live: "Live", of_command: bool = False) -> None:
+    def __init__(self, live: "Live", of_command: bool = False, totals: bool = True) -> None:
         """`of_command` says that what is traced is a command that the run has started."""
-        self._live, self._of_command = live, of_command
+        self._live, self._of_command, self._totals = live, of_command, totals
         self._events = self._failed = self._harmless = self._notes_said = 0
         self._left_to_doctor: set[str] = set()
         self._started = time.monotonic()
@@ -69,6 +69,8 @@ class Status(View):
 
     def finish(self) -> None:
         self._warn()
+        if not self._totals:
+            return
         harmless = f" ({self._harmless:,} harmless)" if self._harmless else ""
         say(
             f"{plural(self._events, 'event')} in {time.monotonic() - self._started:.1f} s, "

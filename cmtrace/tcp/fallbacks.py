@@ -54,7 +54,9 @@ class Fallbacks:
     def _await_verdict(self, event: Event, key: int) -> bool:
         while True:
             now, attempt = kernel_ns(), self._attempts.get(key)
-            first = attempt and (attempt if attempt.round == key else self._attempts.get(attempt.round))
+            first = attempt and (
+                attempt if attempt.round == key else self._attempts.get(attempt.round)
+            )
             if first and first.reached_ns:
                 return self._is_fallback(attempt, first)
             if now >= self._deadline_ns(event, attempt, first) or self._in_a_hurry():

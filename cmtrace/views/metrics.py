@@ -39,7 +39,9 @@ def _histograms(name: str, meaning: str, label: str, histograms: Histograms) -> 
     return family
 
 
-def _counters(name: str, meaning: str, names: list[str], counts: Counter[tuple[str, ...]]) -> Metric:
+def _counters(
+    name: str, meaning: str, names: list[str], counts: Counter[tuple[str, ...]]
+) -> Metric:
     family = CounterMetricFamily(name, meaning, labels=names)
     for labels, count in counts.items():
         family.add_metric(labels, count)

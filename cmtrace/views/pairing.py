@@ -20,6 +20,10 @@ _MAX_FACTS = 32
 Link = tuple[object, ...]
 
 
+def stem_of(flow: str) -> str:
+    return flow[:_STEM]
+
+
 def link_of(event: Event, addresses: Addresses, is_client: bool) -> Link | None:
     (client, client_port), (server, server_port) = addresses
     if not (client and client_port and server and server_port):
@@ -76,7 +80,7 @@ class Identity:
             self.places |= other.places
 
     def stems(self) -> set[str]:
-        return {flow[:_STEM] for flow in self.flows}
+        return set(map(stem_of, self.flows))
 
     def began_ns(self) -> int:
         waited = getattr(self.first, "handshake_ns", 0) or getattr(self.first, "queue_ns", 0)

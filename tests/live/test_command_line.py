@@ -131,8 +131,8 @@ def test_demo_shows_its_causes_and_leaves_nothing():
         return Path("/proc/self/mounts").read_text(), Path("/proc/net/dev").read_text().count("\n")
 
     before = leftovers()
-    stream, table = cmtrace("demo").stdout.split("\n\n")
-    causes = {line.split()[0] for line in table.splitlines()[2:]}
+    stream, why = cmtrace("demo").stdout.split("`cmtrace why`")
+    causes = {line.split()[-1] for line in why.splitlines() if line[:1].isdigit()}
     assert causes >= {"no_listener", "no_route", "address_in_use", "unread_data", "fd_limit"}
     assert len(causes) >= 6 and "port 5432 is open on 127.0.0.1 only (database, pid" in stream
     assert leftovers() == before

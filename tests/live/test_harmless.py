@@ -173,10 +173,10 @@ def test_a_bind_asks_whether_there_is_ipv6(world):
     assert world.find("listen", lport=PORT).harmless is None
 
 
-def try_each(addresses, pause_s=0, timeout_s=None):
+def try_each(addresses, pause_s=0, timeout_s=None, port=PORT):
     """Gives the one that it reached."""
     for address in addresses:
-        with suppress(OSError), connect(address, PORT, timeout=timeout_s):
+        with suppress(OSError), connect(address, port, timeout=timeout_s):
             return address
         time.sleep(pause_s)
     return None
