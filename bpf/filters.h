@@ -8,6 +8,9 @@ enum filter {
 	FILTER_UID,
 	FILTER_CGROUP,
 	FILTER_CONTAINER,
+	FILTER_POD,
+	FILTER_UNIT,
+	FILTER_EXCLUDE_COMM,
 	FILTER_NETNS,
 	FILTER_PORT,
 	FILTER_LPORT,
@@ -16,6 +19,7 @@ enum filter {
 	FILTER_ADDR,
 	FILTER_LADDR,
 	FILTER_RADDR,
+	FILTER_EXCLUDE_ADDR,
 };
 EXPORT(enum, filter);
 
@@ -102,7 +106,7 @@ INLINE bool address_listed(enum filter filter, const struct address *address)
 
 INLINE bool netns_wanted(u32 netns)
 {
-	return !filtering(FILTER_NETNS) || netns_listed(FILTER_NETNS, netns);
+	return !filtering(FILTER_NETNS) || netns_listed(1 << FILTER_NETNS, netns);
 }
 
 /* Stock verifiers forget that a byte-swapped port has 16 bits, while the compiler knows it and
@@ -145,11 +149,20 @@ INLINE u32 filters_of_addresses(const struct tuple *tuple)
 	return listing;
 }
 
+INLINE bool address_excluded(const struct tuple *tuple)
+{
+	return address_listed(FILTER_EXCLUDE_ADDR, &tuple->laddr) ||
+	       address_listed(FILTER_EXCLUDE_ADDR, &tuple->raddr);
+}
+
 /* A port or address matches on either side of NAT. Where there is none, `translated` is `tuple`. */
 INLINE bool ends_wanted(const struct tuple *tuple, const struct tuple *translated)
 {
 	if (!ports_wanted(tuple->lport, tuple->rport, translated->lport, translated->rport) ||
 	    !netns_wanted(tuple->netns))
+		return false;
+	if (filtering(FILTER_EXCLUDE_ADDR) &&
+	    (address_excluded(tuple) || (translated != tuple && address_excluded(translated))))
 		return false;
 
 	u32 missing = SETTINGS.filters & ADDRESS_FILTERS & ~filters_of_addresses(tuple);

@@ -19,6 +19,8 @@
 #define AF_INET 2
 #define AF_INET6 10
 
+enum cgroup_subsys_id { pids_cgrp_id };
+
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 
 typedef struct { int counter; } atomic_t;
@@ -39,7 +41,7 @@ struct cgroup {
 	struct kernfs_node *kn;
 	struct cgroup_root *root;
 };
-struct css_set { struct cgroup *dfl_cgrp; };
+struct css_set { struct cgroup_subsys_state *subsys[1]; struct cgroup *dfl_cgrp; };
 
 struct inode { u16 i_mode; unsigned long i_ino; void *i_private; };
 struct file { struct inode *f_inode; u32 f_flags; void *private_data; };
@@ -91,6 +93,20 @@ struct net_device {
 INLINE struct task_struct *running_task(void)
 {
 	return (struct task_struct *)bpf_get_current_task();
+}
+
+/* The task's cgroup in the hierarchy that has the pids controller. */
+INLINE struct cgroup *pids_cgroup_of(struct task_struct *task)
+{
+#if !defined(ENGINE_BCC) || defined(CONFIG_CGROUP_PIDS)
+	struct css_set *cgroups = READ(task->cgroups);
+	struct cgroup_subsys_state **controllers = cgroups->subsys;
+	struct cgroup_subsys_state *pids = READ(controllers[KERNEL_ENUM(cgroup_subsys_id, pids_cgrp_id)]);
+
+	return READ(pids->cgroup);
+#else
+	return NULL;
+#endif
 }
 
 INLINE struct file *file_of_fd(int fd)

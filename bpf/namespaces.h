@@ -44,11 +44,12 @@ INLINE u32 netns_number(struct net *net)
 	return note_netns((u64)net);
 }
 
-INLINE bool netns_listed(u32 filter, u32 netns)
+/* `filters` has a bit for each, and all must list it. */
+INLINE bool netns_listed(u32 filters, u32 netns)
 {
 	struct netns_life *life = map_find(netns_lives, &netns);
 
-	return life && life->filters >> filter & 1;
+	return life && (life->filters & filters) == filters;
 }
 
 /* The namespace that the running task has open as this descriptor. */
@@ -61,12 +62,13 @@ INLINE struct net *net_of_fd(int fd)
 	return CONTAINER(common, struct net, ns);
 }
 
-/* The tracer has opened a namespace, and asks that a filter cover it for as long as it lives. */
-INLINE void on_list_netns_request(int fd, u32 filter)
+/* The tracer has opened a namespace, and asks that these filters, a bit for each, cover it for as
+ * long as it lives. With none, it only wants to know which life this is. */
+INLINE void on_list_netns_request(int fd, u32 filters)
 {
 	u32 netns = netns_number(net_of_fd(fd));
 	struct netns_life *life = map_find(netns_lives, &netns);
 
 	if (life)
-		life->filters |= 1 << (filter & 31);
+		life->filters |= filters;
 }

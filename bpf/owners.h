@@ -12,7 +12,7 @@ EXPORT(enum, owner_flag);
 
 /* All zeroes is an owner that is not known. */
 struct owner {
-	u64 cgroup;
+	u64 cgroup; /* its key; with cgroup v1, the keys of both its cgroups, ORed: cgroup_key() */
 	u32 pid; /* in the tracer's pid namespace, or 0; in a recording, with its life: lineages.h */
 	u32 uid;
 	char comm[15];
@@ -25,16 +25,24 @@ struct cgroup_path {
 
 /* The processes that --pid covers. The value is whether their children are covered too. */
 DEFINE_MAP(followed, HASH, 1 << 16, u32, u8);
-/* By id and by path: the bits of FILTER_CGROUP and FILTER_CONTAINER that a cgroup satisfies. A
- * service or container that restarts gets a new id at the same path. */
+/* By key and by path: the bits of CGROUP_FILTERS that a cgroup satisfies. A service that restarts
+ * gets a new key at the same path. */
 DEFINE_MAP(cgroup_matches, HASH, 1 << 14, u64, u32);
 DEFINE_MAP(path_matches, HASH, 256, struct cgroup_path, u32);
 /* Cgroups made or removed under the tracer: a short-lived one is gone before Python looks. */
 DEFINE_MAP(cgroup_paths, LRU_HASH, 1024, u64, struct cgroup_path);
+/* The key of each new cgroup, so that Python reads a container's name while it still has one. */
+DEFINE_RING(new_cgroups);
 DEFINE_MAP(path_scratch, PERCPU_ARRAY, 1, u32, struct cgroup_path);
 
-#define CGROUP_FILTERS (1 << FILTER_CGROUP | 1 << FILTER_CONTAINER)
-#define OWNER_FILTERS (1 << FILTER_PID | 1 << FILTER_COMM | 1 << FILTER_UID | CGROUP_FILTERS)
+#define CONTAINER_FILTERS (1 << FILTER_CONTAINER | 1 << FILTER_POD)
+/* Only Python knows names. A new cgroup satisfies these until Python has judged it, so that none of
+ * its first events is missed; Python drops those that it should not have had. */
+#define NAME_FILTERS (CONTAINER_FILTERS | 1 << FILTER_UNIT)
+#define CGROUP_FILTERS (1 << FILTER_CGROUP | NAME_FILTERS)
+#define CHOOSING_FILTERS (1 << FILTER_PID | 1 << FILTER_COMM | 1 << FILTER_UID | CGROUP_FILTERS)
+#define OWNER_FILTERS (CHOOSING_FILTERS | 1 << FILTER_EXCLUDE_COMM)
+#define V2_KEY_BITS 0xffffffffull
 #define MAX_PID_NAMESPACE_DEPTH 8
 
 INLINE u32 visible_pid(struct task_struct *task)
@@ -64,12 +72,44 @@ INLINE u64 id_of_cgroup(struct cgroup *cgroup)
 	return READ(node->id);
 }
 
-INLINE bool comm_listed(const struct owner *owner)
+/* What the maps know a cgroup by. On a host with cgroup v1 a process has two that matter, so each
+ * gets half of the bits: no two living cgroups of a hierarchy share the low half of their ids. */
+INLINE u64 cgroup_key(u64 id, bool v1)
 {
-	u32 name[4] = {};
+	return v1 ? id << 32 : SETTINGS.v1_hierarchy ? id & V2_KEY_BITS : id;
+}
 
-	__builtin_memcpy(name, owner->comm, sizeof(owner->comm));
-	return bytes_listed(FILTER_COMM, 0, name);
+/* The test lets a kernel without the controller load this, which it does even if nothing calls it. */
+SUBPROGRAM u64 v1_key_of(u64 task)
+{
+	return SETTINGS.v1_hierarchy ? cgroup_key(id_of_cgroup(pids_cgroup_of((void *)task)), true) : 0;
+}
+
+SUBPROGRAM u32 matches_of(u64 key)
+{
+	u32 *matches = map_find(cgroup_matches, &key);
+
+	return matches ? *matches : 0;
+}
+
+/* It takes a name as two numbers, which is all that Linux 5.10 lets it take. */
+SUBPROGRAM int name_wanted(u64 start, u64 end)
+{
+	u32 name[4] = { start, start >> 32, end, end >> 32 };
+
+	if (filtering(FILTER_COMM) && !bytes_listed(FILTER_COMM, 0, name))
+		return false;
+	return !filtering(FILTER_EXCLUDE_COMM) || !bytes_listed(FILTER_EXCLUDE_COMM, 0, name);
+}
+
+INLINE bool comm_wanted(const struct owner *owner)
+{
+	typedef u64 __attribute__((may_alias)) word;
+	const word *words = (const word *)owner->comm;
+
+	if (!filtering(FILTER_COMM) && !filtering(FILTER_EXCLUDE_COMM))
+		return true;
+	return name_wanted(words[0], words[1] << 8 >> 8); /* the last byte is the flags */
 }
 
 INLINE bool process_matches(const struct owner *owner)
@@ -80,14 +120,16 @@ INLINE bool process_matches(const struct owner *owner)
 		return false;
 	if (filtering(FILTER_UID) && !number_listed(FILTER_UID, owner->uid))
 		return false;
-	if (filtering(FILTER_COMM) && !comm_listed(owner))
+	if (!comm_wanted(owner))
 		return false;
 	if (!needed)
 		return true;
 
-	u32 *matches = map_find(cgroup_matches, &owner->cgroup);
+	u32 matches = matches_of(cgroup_key(owner->cgroup, false));
 
-	return matches && (*matches & needed) == needed;
+	if (SETTINGS.v1_hierarchy)
+		matches |= matches_of(owner->cgroup & ~V2_KEY_BITS);
+	return (matches & needed) == needed;
 }
 
 /* `name` is in the kernel's memory, or NULL where the module is not known. */
@@ -99,7 +141,8 @@ INLINE void kernel_owner(struct owner *owner, const char *name)
 	else
 		__builtin_memcpy(owner->comm, "kernel", 6);
 	owner->flags = OWNER_KERNEL;
-	if ((SETTINGS.filters & OWNER_FILTERS) == 1 << FILTER_COMM && comm_listed(owner))
+	if (SETTINGS.filters & OWNER_FILTERS &&
+	    !(SETTINGS.filters & CHOOSING_FILTERS & ~(1 << FILTER_COMM)) && comm_wanted(owner))
 		owner->flags |= OWNER_WANTED;
 }
 
@@ -124,7 +167,9 @@ INLINE void task_owner(struct owner *owner, struct task_struct *task, u64 cgroup
 	READ_INTO(owner->comm, leader->comm);
 	owner->pid = visible_pid(task);
 	owner->uid = READ(credentials->uid.val);
-	owner->cgroup = cgroup;
+	owner->cgroup = cgroup_key(cgroup, false);
+	if (SETTINGS.v1_hierarchy)
+		owner->cgroup |= v1_key_of((u64)task);
 	owner->flags = OWNER_PROCESS | (process_matches(owner) ? OWNER_WANTED : 0);
 	owner->pid = process_id(owner->pid);
 }
@@ -134,12 +179,12 @@ INLINE void running_owner(struct owner *owner)
 	task_owner(owner, running_task(), bpf_get_current_cgroup_id());
 }
 
-/* What has no known owner belongs to the container in whose namespace it is. */
+/* What has no known owner belongs to the container and pod in whose namespace it is. */
 INLINE bool ownerless_wanted(u32 netns)
 {
-	u32 filters = SETTINGS.filters & OWNER_FILTERS;
+	u32 filters = SETTINGS.filters & CHOOSING_FILTERS;
 
-	return !filters || (filters == 1 << FILTER_CONTAINER && netns_listed(FILTER_CONTAINER, netns));
+	return !filters || (!(filters & ~CONTAINER_FILTERS) && netns_listed(filters, netns));
 }
 
 INLINE bool owner_wanted(const struct owner *owner, u32 netns)
@@ -195,9 +240,10 @@ INLINE void on_cgroup_change(struct cgroup *cgroup, const char *text, bool made)
 {
 	struct cgroup_root *root = READ(cgroup->root);
 	struct cgroup_path *path = map_single(path_scratch);
-	u64 id = id_of_cgroup(cgroup);
+	u32 hierarchy = READ(root->hierarchy_id); /* only cgroup2 has 0 */
+	u64 id = cgroup_key(id_of_cgroup(cgroup), hierarchy);
 
-	if (READ(root->hierarchy_id) || !path) /* only cgroup2 has hierarchy 0 */
+	if ((hierarchy && hierarchy != SETTINGS.v1_hierarchy) || !path)
 		return;
 	ZERO(*path);
 	bpf_probe_read_kernel_str(path->text, sizeof(path->text), text);
@@ -208,22 +254,23 @@ INLINE void on_cgroup_change(struct cgroup *cgroup, const char *text, bool made)
 	}
 
 	struct cgroup_subsys_state *parent = READ(cgroup->self.parent);
-	u64 parent_id = id_of_cgroup(READ(parent->cgroup));
-	u32 *inherited = map_find(cgroup_matches, &parent_id);
+	u32 inherited = matches_of(cgroup_key(id_of_cgroup(READ(parent->cgroup)), hierarchy));
 	u32 *own = map_find(path_matches, path);
-	u32 matches = (inherited ? *inherited : 0) | (own ? *own : 0);
+	u32 matches = inherited | (own ? *own : 0) | (SETTINGS.filters & NAME_FILTERS);
 
 	if (matches && map_store(cgroup_matches, &id, &matches, BPF_ANY))
 		COUNT_FULL(CGROUPS);
+	bpf_ringbuf_output(MAP(new_cgroups), &id, sizeof(id), 0);
 }
 
 /* Tracepoints give a cgroup's path as the host sees it, which a tracer in a cgroup namespace cannot
  * learn from /proc. So it climbs the tree by requests, starting with NULL for its own cgroup. Each
  * leaves the name under the id 0, and answers with the parent. */
-INLINE void on_cgroup_name_request(struct cgroup *given)
+INLINE void on_cgroup_name_request(struct cgroup *given, bool v1)
 {
 	struct css_set *own = READ(running_task()->cgroups);
-	struct cgroup *cgroup = given ?: READ(own->dfl_cgrp);
+	struct cgroup *cgroup = given ?: SETTINGS.v1_hierarchy && v1 ? pids_cgroup_of(running_task()) :
+								       READ(own->dfl_cgrp);
 	struct cgroup_subsys_state *parent = READ(cgroup->self.parent);
 	struct kernfs_node *node = READ(cgroup->kn);
 	struct cgroup_path *name = map_single(path_scratch);
@@ -238,7 +285,7 @@ INLINE void on_cgroup_name_request(struct cgroup *given)
 
 /* Each protocol's object carries these, and the loader attaches them from the first. */
 #define OWNER_PROGRAMS                                                                       \
-	ON_REQUEST(cgroup_name, on_cgroup_name_request((void *)ARG(0)))                      \
+	ON_REQUEST(cgroup_name, on_cgroup_name_request((void *)ARG(0), ARG(1)))              \
 	ON_REQUEST(list_netns, on_list_netns_request(ARG(0), ARG(1)))                        \
 	ON_TRACEPOINT(sched_process_fork, on_fork((void *)ARG(0), (void *)ARG(1)))           \
 	ON_TRACEPOINT(sched_process_exit, on_exit((void *)ARG(0)))                           \

@@ -24,6 +24,7 @@ struct settings {
 	u32 pid_namespace; /* the tracer's, or 0 for the initial one */
 	u32 cpus;          /* one more than the highest number that a CPU can have */
 	u32 ring_bytes;
+	u32 v1_hierarchy; /* the number of cgroup v1's pids hierarchy, or 0 */
 	u8 only_failed;
 	u8 only_problems;
 	u8 ip_version;

@@ -65,9 +65,10 @@ def _every_filter(proto: str) -> Filters:
     ports, anywhere = (range(1, 2),), (values.network("::/0"),)
     return Filters(
         pid=(os.getpid(),), children=False, comm=(b"cmtrace",), uid=(0,), netns=(1,),
-        cgroup=("/",) if cgroups.mount_point() else (), ip_version=6,
+        cgroup=("/",) if cgroups.mounted() else (), ip_version=6,
         port=ports, lport=ports, rport=ports, exclude_port=ports,
         addr=anywhere, laddr=anywhere, raddr=anywhere, proto=(proto,),
+        exclude_comm=(b"other",), exclude_addr=anywhere,
     )  # fmt: skip
 
 
@@ -103,7 +104,7 @@ def _examine_host() -> Iterator[Finding]:
     elif not lockdown.available:
         yield lockdown
     partial = [_unseen(spot.check, spot) for spot in blind_spots.of_cgroups()]
-    yield from partial or [Finding("cgroups", True, f"cgroup2 at {cgroups.mount_point()}")]
+    yield from partial or [Finding("cgroups", True, ", and ".join(map(str, cgroups.mounted())))]
     yield _attempt("BTF", _btf)
     yield _attempt("libbpf", lambda: libbpf.library().libbpf_version_string().decode())
 

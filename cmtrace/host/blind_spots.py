@@ -27,11 +27,10 @@ def of_capabilities() -> Iterator[BlindSpot]:
 
 
 def of_cgroups() -> Iterator[BlindSpot]:
-    if not cgroups.mount_point():
-        yield BlindSpot(
-            "cgroups", cgroups.ONLY_V1, "cgroups, containers and pods", cgroups.MOUNT_V2
-        )
-    elif cgroups.id_of("/") != cgroups.ROOT_ID:
+    if not (trees := cgroups.mounted()):
+        unseen = "cgroups, containers, pods and units"
+        yield BlindSpot("cgroups", cgroups.NONE_MOUNTED, unseen, cgroups.MOUNT_ONE)
+    elif not trees[0].is_whole():
         yield BlindSpot(
             "cgroups",
             "only a part of the cgroup tree is mounted",

@@ -1,27 +1,21 @@
-"""Which containers run on this host, and in which network namespaces."""
+"""Which network namespace is a container's own."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-
-from cmtrace.host import cgroups, processes
-from cmtrace.model.containers import container_ids
+from cmtrace.host import processes
+from cmtrace.host.cgroups import Tree
 
 
-def members_by_netns(paths: Iterable[str]) -> dict[int, list[tuple[str, int]]]:
-    """Each of these cgroups with a process of its own. The host's namespace is no container's."""
-    found = defaultdict(list)
-    hosts = {None, processes.netns(1), processes.netns("self")}
-    for path in paths:
-        for pid in cgroups.members(path)[:1]:
-            if (netns := processes.netns(pid)) not in hosts:
-                found[netns or 0].append((path, pid))
-    return found
+def hosts_namespaces() -> set[int | None]:
+    return {processes.netns(1), processes.netns("self")}
 
 
-def by_netns() -> dict[int, tuple[str, ...]]:
-    """The ids of the containers in each namespace."""
-    members = members_by_netns(path for _, path in cgroups.walk() if container_ids(path))
-    return {
-        netns: tuple(sorted({name for path, _ in found for name in container_ids(path)}))
-        for netns, found in members.items()
-    }
+def netns_of(tree: Tree, path: str) -> tuple[int, int] | None:
+    """The namespace of a container's cgroup, and a process in it. None if it has no process, or
+    shares the namespace of the host or of its runtime, as every container does at first."""
+    for pid in tree.members(path)[:1]:
+        netns, process = processes.netns(pid), processes.describe(pid)
+        if not (netns and process) or netns in hosts_namespaces():
+            return None
+        parent = process.parent
+        if netns != processes.netns(parent) or tree.of_process(parent) == path:
+            return netns, pid
+    return None

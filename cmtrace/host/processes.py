@@ -49,9 +49,10 @@ def status_number(pid: int, field: str) -> int | None:
     return int(words[0]) if words else None
 
 
-def cgroup_path(pid: int | str) -> str | None:
-    lines = os.fsdecode(read(pid, "cgroup")).splitlines()
-    return next((line[3:] for line in lines if line.startswith("0::")), None)
+def cgroup_path(pid: int | str, hierarchy: int = 0) -> str | None:
+    """Hierarchy 0 is cgroup2."""
+    lines = os.fsdecode(read(pid, "cgroup")).split("\n")
+    return next((line.split(":", 2)[2] for line in lines if line.startswith(f"{hierarchy}:")), None)
 
 
 def netns(pid: int | str) -> int | None:

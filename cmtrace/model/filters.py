@@ -15,7 +15,7 @@ from cmtrace.events import DEFAULT_KINDS, KINDS, PROTOCOLS, TYPES
 from cmtrace.model import matching, values
 from cmtrace.model.matching import Test, address_in, negated, one_of, port_in
 from cmtrace.model.text import decode_name
-from cmtrace.model.values import Given, Network, parse_list, parse_option
+from cmtrace.model.values import Given, Network, TimeOfDay, parse_list, parse_option
 
 #: In the order of testing: those that learn from what they see come early. In a live trace each
 #: tracer applies its own filters, TCP's in the kernel; only those of the group "decoded" wait
@@ -32,6 +32,9 @@ class FilterOptions(TypedDict, total=False):
     uid: Given
     cgroup: Given
     container: Given
+    pod: Given
+    unit: Given
+    exclude_comm: Given
     netns: Given
     port: Given
     lport: Given
@@ -40,6 +43,7 @@ class FilterOptions(TypedDict, total=False):
     addr: Given
     laddr: Given
     raddr: Given
+    exclude_addr: Given
     ipv4: bool
     ipv6: bool
     proto: Given
@@ -49,6 +53,7 @@ class FilterOptions(TypedDict, total=False):
     problems: bool
     cause: Given
     exclude_cause: Given
+    errno: Given
     harmless: bool | None
     slow: str | float | None
     since: str | None
@@ -64,6 +69,9 @@ class Filters(msgspec.Struct, frozen=True):
     uid: tuple[int, ...] = ()
     cgroup: tuple[str, ...] = ()
     container: tuple[str, ...] = ()
+    pod: tuple[str, ...] = ()
+    unit: tuple[str, ...] = ()
+    exclude_comm: tuple[bytes, ...] = ()
     netns: tuple[int, ...] = ()
 
     port: tuple[range, ...] = ()
@@ -73,6 +81,7 @@ class Filters(msgspec.Struct, frozen=True):
     addr: tuple[Network, ...] = ()
     laddr: tuple[Network, ...] = ()
     raddr: tuple[Network, ...] = ()
+    exclude_addr: tuple[Network, ...] = ()
     ip_version: int | None = None
     proto: tuple[str, ...] = ()
     device: tuple[str, ...] = ()
@@ -82,12 +91,14 @@ class Filters(msgspec.Struct, frozen=True):
     problems: bool = False
     cause: tuple[str, ...] = ()
     exclude_cause: tuple[str, ...] = ()
+    errno: tuple[str, ...] = ()
     #: None leaves it to the view.
     harmless: bool | None = None
     slow_ns: int | None = None
 
-    since_ns: int | None = None
-    until_ns: int | None = None
+    #: A time of day becomes a number once the recording has shown its day.
+    since_ns: int | TimeOfDay | None = None
+    until_ns: int | TimeOfDay | None = None
 
     def but(self, **changes: object) -> "Filters":
         return msgspec.structs.replace(self, **changes)
@@ -136,6 +147,7 @@ _EVERYTHING = Filters()
 _cause = partial(values.choice, choices=CAUSES, noun="a cause")
 _kind = partial(values.choice, choices=[*TYPES, "all"], noun="an event")
 _protocol = partial(values.choice, choices=PROTOCOLS, noun="a protocol")
+_COMMON_ERRNOS = ("ECONNREFUSED", "ECONNRESET", "ETIMEDOUT", "EHOSTUNREACH", "ENETUNREACH", "EPIPE")
 
 # fmt: off
 FILTERS = [
@@ -145,12 +157,19 @@ FILTERS = [
            None, stored_as="children"),
     Filter("--comm", "owner", "Processes of this name, or a kernel module.",
            lambda f: one_of(map(decode_name, f.comm), "comm"), "NAME", values.comm),
+    Filter("--exclude-comm", "owner", "Not the processes of this name.",
+           lambda f: negated(one_of(map(decode_name, f.exclude_comm), "comm")), "NAME",
+           values.comm),
     Filter("--uid", "owner", "Processes of this user.",
            lambda f: one_of(f.uid, "uid"), "USER", values.uid),
     Filter("--cgroup", "owner", "This cgroup and those below it.",
            lambda f: matching.cgroup_in(f.cgroup), "PATH", values.cgroup),
-    Filter("--container", "owner", "This container; the start of its id is enough.",
-           lambda f: matching.container_in(f.container), "ID", values.container),
+    Filter("--container", "owner", "This container, by its name or the start of its id.",
+           lambda f: matching.ContainerIn(f.container), "NAME|ID", values.container),
+    Filter("--pod", "owner", "This Kubernetes pod.",
+           lambda f: matching.pod_in(f.pod), "[NAMESPACE/]NAME", values.pod),
+    Filter("--unit", "owner", "This systemd unit; nginx means nginx.service.",
+           lambda f: matching.unit_in(f.unit), "UNIT", values.unit),
 
     Filter("--netns", "address", "This network namespace.",
            lambda f: matching.NetnsIn(f.netns), "NAME|PATH|INODE", values.netns),
@@ -168,6 +187,8 @@ FILTERS = [
            lambda f: address_in(f.laddr, "local"), "CIDR", values.network),
     Filter("--raddr", "address", "The remote address, before or after NAT.",
            lambda f: address_in(f.raddr, "remote"), "CIDR", values.network),
+    Filter("--exclude-addr", "address", "Not this address, at either end, before or after NAT.",
+           lambda f: negated(address_in(f.exclude_addr, "either")), "CIDR", values.network),
     Filter("-4 ipv4", "address", "IPv4 only.",
            lambda f: lambda e: matching.ip_version(e) == f.ip_version, stored_as="ip_version"),
     Filter("-6 ipv6", "address", "IPv6 only.", None, stored_as="ip_version"),
@@ -185,6 +206,8 @@ FILTERS = [
            lambda f: one_of(f.cause, "cause"), "CAUSE", _cause, CAUSES),
     Filter("--exclude-cause", "decoded", "Not this cause.",
            lambda f: negated(one_of(f.exclude_cause, "cause")), "CAUSE", _cause, CAUSES),
+    Filter("--errno", "decoded", "This error, by name or number: ECONNRESET,110.",
+           lambda f: one_of(f.errno, "errno"), "ERRNO", values.errno_name, _COMMON_ERRNOS),
     # The source leaves them out, and counts them: see api.Events.
     Filter("--harmless/--no-harmless", "decoded",
            "Show or hide the failures that need nobody, such as a health check's reset.", None),
@@ -192,16 +215,16 @@ FILTERS = [
            lambda f: matching.handshake_of_at_least(f.slow_ns or 0), "TIME", values.duration_ns,
            stored_as="slow_ns"),
 
-    Filter("--since", "time", "From '2026-03-01 14:02', or 10m ago.",
-           lambda f: matching.since(f.since_ns or 0), "WHEN", values.instant_ns,
+    Filter("--since", "time", "From 14:02:11, '2026-03-01 14:02', or 10m ago.",
+           lambda f: matching.since(f.since_ns), "WHEN", values.instant_or_time_of_day,
            stored_as="since_ns"),
     Filter("--until", "time", "Up to this time.",
-           lambda f: matching.until(f.until_ns or 0), "WHEN", values.instant_ns,
+           lambda f: matching.until(f.until_ns), "WHEN", values.instant_or_time_of_day,
            stored_as="until_ns"),
 ]
 # fmt: on
 #: The filters that mean nothing for a list of sockets.
-FOR_EVENTS_ONLY = ("events", "slow", "harmless")
+FOR_EVENTS_ONLY = ("events", "slow", "harmless", "errno")
 
 
 def parse_filters(options: FilterOptions, default_kinds: Iterable[str] = DEFAULT_KINDS) -> Filters:

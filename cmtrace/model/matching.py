@@ -1,16 +1,15 @@
 """Tests of events, of which the filters are made where no kernel applies them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 from ipaddress import ip_address
 from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any, Literal
 
 from cmtrace.events import Event, Lost, format_time
-from cmtrace.model.containers import container_ids
+from cmtrace.model.containers import container_ids, is_full_id, units
 from cmtrace.model.memo import Memo
-from cmtrace.model.values import Network
+from cmtrace.model.values import Network, TimeOfDay
 
 Test = Callable[[Event], object]
 End = Literal["local", "remote", "either"]
@@ -82,12 +81,14 @@ def handshake_of_at_least(ns: int) -> Test:
     return lambda event: (getattr(event, "handshake_ns", 0) or 0) >= ns
 
 
-def since(time_ns: int) -> Test:
+def since(time_ns: int | TimeOfDay | None) -> Test:
+    assert isinstance(time_ns, int), "the recording gives a time of day its date"
     first = format_time(time_ns)
     return lambda event: event.time >= first
 
 
-def until(time_ns: int) -> Test:
+def until(time_ns: int | TimeOfDay | None) -> Test:
+    assert isinstance(time_ns, int), "the recording gives a time of day its date"
     last = format_time(time_ns)
     return lambda event: event.time <= last
 
@@ -145,22 +146,63 @@ def cgroup_in(roots: Sequence[str]) -> Test:
     return lambda event: event.cgroup and f"{event.cgroup}/".startswith(starts)
 
 
-def container_in(prefixes: tuple[str, ...]) -> Test:
+def unit_in(wanted: Iterable[str]) -> Test:
+    """By the cgroup, which older recordings have too. A slice covers the units in it."""
+    listed = frozenset(wanted)
+    verdicts: Memo[str | None, bool] = Memo(lambda path: not listed.isdisjoint(units(path or "")))
+    return lambda event: verdicts[event.cgroup]
+
+
+def pod_in(wanted: Iterable[str]) -> Test:
+    listed = frozenset(wanted)
+    return lambda event: (
+        event.pod and (event.pod in listed or f"{event.pod_namespace}/{event.pod}" in listed)
+    )
+
+
+class ContainerIn:
     """An event without an owner belongs to the containers in its namespace. Where a recording
     does not name them, they are those that have been seen there."""
-    seen: set[tuple[str | None, int | None]] = set()
 
-    @lru_cache(maxsize=4096)
-    def listed(container: str | None, cgroup: str | None) -> bool:
-        nested = container_ids(cgroup or "")
-        return any(name.startswith(prefixes) for name in (container or "", *nested))
+    def __init__(self, wanted: Iterable[str], only_names: Iterable[str] = ()) -> None:
+        """A word such as `db` may be a name or the start of an id. It is only a name if it is
+        among `only_names`, or from when a container of that name is seen."""
+        self._names = frozenset(wanted)
+        self._starts = {each: each.lower() for each in self._names.difference(only_names)}
+        self._used_as_id: set[str] = set()
+        self._seen: set[tuple[str | None, int | None]] = set()
+        self._verdicts: Memo[tuple[str | None, ...], bool] = Memo(self._judge)
 
-    def test(event: Event) -> bool:
-        if listed(event.container, event.cgroup):
-            seen.add((event.host, event.netns))
+    def __call__(self, event: Event) -> bool:
+        if self._verdicts[event.cgroup, event.container_name, event.container]:
+            if event.comm is not None:
+                self._seen.add((event.host, event.netns))
             return True
         if event.netns_containers is not None:
-            return any(name.startswith(prefixes) for name in event.netns_containers)
-        return event.comm is None and (event.host, event.netns) in seen
+            return self._verdicts[(None, *event.netns_containers)]
+        return event.comm is None and (event.host, event.netns) in self._seen
 
-    return test
+    def caveat(self) -> str | None:
+        if both := self._used_as_id - self._starts.keys():
+            return (
+                f"--container {min(both)} is a name, but first showed a container whose id starts "
+                "so: give more of the id of the one that you mean"
+            )
+        return None
+
+    def _judge(self, known_by: tuple[str | None, ...]) -> bool:
+        """Takes a cgroup, and then names and ids."""
+        cgroup, *words = known_by
+        if named := self._names.intersection(words):
+            if named & self._starts.keys() and not any(map(is_full_id, named)):
+                self._starts = {
+                    key: start for key, start in self._starts.items() if key not in named
+                }
+                self._verdicts.clear()
+            return True
+        ids = [*container_ids(cgroup or ""), *filter(is_full_id, filter(None, words))]
+        found = {
+            key for key, start in self._starts.items() for each in ids if each.startswith(start)
+        }
+        self._used_as_id |= found
+        return bool(found)

@@ -14,6 +14,7 @@ HOOKS = ("auto", "fentry", "kprobe", "syscall", "tracepoint")
 COUNTABLE = frozenset(
     {"event", "proto", "host", "role", "port", "netns", "laddr", "lport", "raddr", "rport"}
     | {"pid", "comm", "uid", "cgroup", "container", "pod_uid"}
+    | {"container_name", "pod", "pod_namespace", "unit", "netns_name"}
     | {"ok", "errno", "cause", "closed_by", "old_state", "new_state", "message", "direction"}
     | {"state", "harmless"}
 )

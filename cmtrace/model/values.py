@@ -1,5 +1,6 @@
 """Parsers for what users type. Each raises BadValue with the value and an example."""
 
+import errno
 import os
 import pwd
 import re
@@ -9,12 +10,14 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import datetime, timezone
+from datetime import time as time_of_day
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from cmtrace.errors import BadValue
 from cmtrace.events import NS_PER_S
+from cmtrace.model.containers import UNIT_ENDINGS
 
 T = TypeVar("T")
 Network = IPv4Network | IPv6Network
@@ -22,6 +25,7 @@ Network = IPv4Network | IPv6Network
 Given = str | int | os.PathLike[str] | Iterable[str | int] | None
 
 _NUMBER = re.compile(r"[0-9]{1,20}")
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}"
 _QUANTITY = re.compile(r"([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+) ?([a-zµ]*)")
 _NS_IN = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": NS_PER_S, "": NS_PER_S}
 _NS_IN |= {"m": 60 * NS_PER_S, "min": 60 * NS_PER_S, "h": 3600 * NS_PER_S, "d": 86400 * NS_PER_S}
@@ -62,10 +66,29 @@ def instant_ns(text: str) -> int:
         seconds = int(datetime.fromisoformat(whole).astimezone(timezone.utc).timestamp())
     except (ValueError, OverflowError):
         raise BadValue(
-            f"{text!r} is not a time: give one such as '2026-03-01 14:02', "
+            f"{text!r} is not a time: give one such as 14:02:11, '2026-03-01 14:02', "
             "2026-03-01T13:02:11Z, or 10m for ten minutes ago"
         ) from None
     return seconds * NS_PER_S + (int(fraction[1][:9].ljust(9, "0")) if fraction else 0)
+
+
+class TimeOfDay(NamedTuple):
+    """The recording decides its day."""
+
+    time: time_of_day
+    fraction_ns: int
+
+
+def instant_or_time_of_day(text: str) -> int | TimeOfDay:
+    parts = re.fullmatch(r"(\d\d?)(:\d\d(?::\d\d)?)(?:\.(\d+))?([Zz]|[+-]\d\d:\d\d)?", text)
+    if parts and not (parts[3] and parts[2].count(":") == 1):
+        hour, rest, fraction, zone = parts.groups("")
+        with suppress(ValueError):
+            clock = time_of_day.fromisoformat(
+                f"{hour:0>2}{rest}{zone.upper()}".replace("Z", "+00:00")
+            )
+            return TimeOfDay(clock, int(fraction[:9].ljust(9, "0")))
+    return instant_ns(text)
 
 
 def port_range(text: str) -> range:
@@ -136,16 +159,47 @@ def uid(text: str) -> int:
 
 
 def cgroup(text: str) -> str:
-    """The path below the root of cgroup2, as /proc/PID/cgroup has it."""
-    below_root = re.sub(r"^/sys/fs/cgroup(/unified)?(?=/|$)", "", text)
+    """The path below the root of its tree, as /proc/PID/cgroup has it."""
+    below_root = re.sub(r"^/sys/fs/cgroup(/unified|/pids|/systemd|/memory)?(?=/|$)", "", text)
     return os.path.normpath("/" + below_root.lstrip("/"))
 
 
 def container(text: str) -> str:
-    bare = text.rpartition("://")[2].lower()  # kubectl prints containerd://ID
-    if re.fullmatch(r"[0-9a-f]{1,64}", bare):
+    """A name, or the start of an id."""
+    # kubectl prints containerd://ID, and `docker inspect` /NAME.
+    bare = text.rpartition("://")[2].removeprefix("/")
+    if re.fullmatch(_NAME, bare):
         return bare
-    raise BadValue(f"{text!r} is not a container id: give the hexadecimal id, or its start")
+    raise BadValue(f"{text!r} is not a container: give its name, its id, or the start of its id")
+
+
+def pod(text: str) -> str:
+    if re.fullmatch(f"({_NAME}/)?{_NAME}", text):
+        return text
+    raise BadValue(f"{text!r} is not a pod: give NAME or NAMESPACE/NAME, such as shop/web-7d4b9")
+
+
+def unit(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9:_.@\\-]{1,255}", text):
+        raise BadValue(f"{text!r} is not a unit: give one such as nginx or session-3.scope")
+    if text.endswith((".timer", ".target", ".path", ".device", ".automount")):
+        raise BadValue(f"{text!r} has no processes: give the service that it starts")
+    return text if text.endswith(UNIT_ENDINGS) else f"{text}.service"
+
+
+def errno_name(text: str) -> str:
+    """As events have it: of two names for one number, that of errno.errorcode."""
+    digits, name = text.removeprefix("-"), text.upper()
+    if _NUMBER.fullmatch(digits) and 0 < int(digits) < 4096:
+        return errno.errorcode.get(int(digits), str(int(digits)))
+    known = {each: number for each, number in vars(errno).items() if each.startswith("E")}
+    if number := known.get(name) or known.get(f"E{name}"):
+        return errno.errorcode[number]
+    from difflib import get_close_matches
+
+    close = get_close_matches(name, known, n=1)
+    hint = f"did you mean {close[0]}?" if close else "give one such as ECONNREFUSED or 111"
+    raise BadValue(f"{text!r} is not an errno: {hint}")
 
 
 def netns(text: str) -> int:

@@ -4,9 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from cmtrace.model.memo import Memo
-from cmtrace.model.text import process
 from cmtrace.rdma.ends import End
-from cmtrace.session.owners import Owner, Owners
+from cmtrace.session.owners import Owner, Owners, described
 
 DEVICES = Path("/sys/class/infiniband")
 _SYMBOLS = Path("/proc/kallsyms")
@@ -41,7 +40,7 @@ class LiveHost:
 
     def name_owner(self, end: End) -> str:
         owner = self._owners.named[end.owner] if end.owner else Owner(comm=end.module)
-        return process(owner.comm, owner.pid)
+        return described(owner)
 
     def module_of_owner(self, owner: bytes) -> str | None:
         named = self._owners.named[owner]

@@ -88,4 +88,6 @@ class Reporter:
     def _owner_wanted(self, end: End, event: Event) -> bool:
         if not self._owner_tests or (end.owner and self._session.owners.wanted(end.owner)):
             return True
+        if not self._session.selection.chooses_owners:
+            return all(test(event) for test in self._owner_tests)
         return end.unjudged and all(test(event) for test in self._owner_tests)

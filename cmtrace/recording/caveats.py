@@ -6,6 +6,7 @@ from cmtrace.events import Event, Socket
 from cmtrace.model import matching
 from cmtrace.model.filters import Filters
 from cmtrace.model.text import plural
+from cmtrace.model.unmatched import Unmatched
 
 #: For each filter, the fields that it goes by and that a folded event may have lost.
 _FOLDABLE = {
@@ -25,8 +26,11 @@ class RecordedFilters:
         self._fields = {field for name in in_use for field in _FOLDABLE[name]}
         self._other_tests = filters.but(**dict.fromkeys(in_use, ())).tests()
         self._unjudged = 0
+        self._unmatched, self._any_read = Unmatched(filters), False
 
     def select(self, events: list[Event]) -> list[Event]:
+        self._unmatched.see(events)
+        self._any_read = True
         if not self._wants_sockets and Socket in map(type, events):
             events = [event for event in events if type(event) is not Socket]
         selected = matching.select(events, self._tests)
@@ -36,8 +40,10 @@ class RecordedFilters:
 
     def caveats(self) -> Iterator[str]:
         for test in self._tests:
-            if isinstance(test, matching.FirstLife) and (caveat := test.caveat()):
-                yield caveat
+            if isinstance(test, matching.FirstLife | matching.ContainerIn):
+                yield from filter(None, [test.caveat()])
+        if self._any_read:
+            yield from self._unmatched.sentences(recorded=True)
         if self._unjudged:
             yield (
                 f"{plural(self._unjudged, 'event')} of a flood had been folded, without the "

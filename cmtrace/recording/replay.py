@@ -12,6 +12,7 @@ from cmtrace.events import Event, format_time, parse_time
 from cmtrace.model.batch import Batch
 from cmtrace.model.filters import Filters
 from cmtrace.recording.caveats import RecordedFilters
+from cmtrace.recording.days import Days
 from cmtrace.recording.lines import Lines
 from cmtrace.recording.merge import merged
 from cmtrace.recording.reader import Reader
@@ -53,7 +54,11 @@ class Replay:
     ) -> None:
         self.paths = find_files(paths)
         self._private_data = private_data
-        self._filters = RecordedFilters(filters)
+        self._given = filters
+        #: These are made once the first event has shown what day it is.
+        self._filters: RecordedFilters | None = None
+        self._days: Days | None = None
+        self._latest = ""
         self._warn = warn
         self._sources = Sources()
         self._files = [Lines(self._sources.source(path)) for path in self.paths]
@@ -67,7 +72,9 @@ class Replay:
     @property
     def notes(self) -> list[str]:
         """Where the filters could not give what they would have live, in what has been read."""
-        return list(self._filters.caveats())
+        if not (self._filters and self._days):
+            return []
+        return [*self._days.notes(parse_time(self._latest)), *self._filters.caveats()]
 
     def progress(self) -> float | None:
         """The fraction that has been read, unless a pipe is among the files."""
@@ -96,12 +103,15 @@ class Replay:
     def _batches(
         self, stream: Iterator[list[Event]], interval_ns: int | None, duration_ns: int | None
     ) -> Iterator[Batch]:
-        start_ns, last, interval_end = None, "", None
+        start_ns, last, interval_end = 0, "", None
         for events in stream:
             self._sources.check()
-            if start_ns is None:
+            self._latest = max(self._latest, events[-1].time)
+            if not self._filters:
                 start_ns = parse_time(min(self._started or events[0].time, events[0].time))
                 last = _time_at(start_ns + duration_ns) if duration_ns else ""
+                self._days = Days(self._given, start_ns, self._reaches)
+                self._filters = RecordedFilters(self._days.filters)
             if last and min(map(_TIME, events)) > last:
                 return
             events = self._filters.select(events)
@@ -118,6 +128,17 @@ class Replay:
             yield Batch(events[first:])
         if interval_end:
             yield Batch(interval_end=interval_end)
+
+    def _reaches(self, time_ns: int) -> bool:
+        """Whether a file has an event so late. A pipe does not count: it is read only once."""
+        wanted = _time_at(time_ns)
+        for path, file in zip(self.paths, self._files, strict=True):
+            if isinstance(file.source, File):
+                again = Reader(Lines(self._sources.source(path)), lambda warning: None)
+                with closing(iter(again)) as blocks:
+                    if any(max(map(_TIME, events)) >= wanted for events in blocks):
+                        return True
+        return False
 
     def _look_ahead(self) -> None:
         """Refuses a bad file before any output, and learns when each one's turn comes."""

@@ -19,7 +19,7 @@ from cmtrace.model import matching, shortages
 from cmtrace.model.batch import Backlog, Batch, Health
 from cmtrace.model.filters import Filters
 from cmtrace.model.options import Options
-from cmtrace.session import protocols
+from cmtrace.session import protocols, unmatched
 from cmtrace.session.protocols import Protocol
 from cmtrace.session.session import Session
 from cmtrace.session.tracer import ProbeTracer, Tracer
@@ -65,6 +65,8 @@ class Live:
         self.probing: dict[str, ProbeTracer] = {}
         #: What this trace cannot see, or what it costs. It grows if a module is loaded.
         self.notes: list[str] = []
+        #: Those of the notes that say that a filter matched nothing at the start.
+        self.unmatched: list[str] = []
         asked_for = protocols.asked_for(filters)
         self._protocols = asked_for or list(protocols.registered().values())
         #: The names of the protocols that are traced.
@@ -72,6 +74,8 @@ class Live:
         self._arrivals = modules.Arrivals(name for p in self._protocols for name in p.modules)
         self._look_at = 0
         self._last_tests = filters.tests("decoded")
+        # Python finds some NAT that the programs have not seen.
+        self._last_tests += Filters(exclude_addr=filters.exclude_addr).tests("address")
         self._lost = 0
         self._stopping = self._closed = False
         # Keeps close() from taking the descriptor that stop() writes to. A handler may re-enter.
@@ -163,13 +167,13 @@ class Live:
         rows = matching.select(rows, tests)
         for row in rows:
             row.time = now
-        self._name_containers(rows)
+        rows = self._named(Batch(rows)).events
         return [row for row in rows if isinstance(row, Socket)]
 
     def open_counts(self) -> list[Event]:
         """Counted sockets, as last seen. It needs the option `counts_sockets`."""
         counts = [each for tracer in self.tracers for each in tracer.open_counts()]
-        return matching.select(counts, self._last_tests)
+        return matching.select(self._named(Batch(counts)).events, self._last_tests)
 
     def shortages(self) -> list[str]:
         return [shortages.warning(*each) for each in self.session.refusals().items()]
@@ -220,6 +224,7 @@ class Live:
         """What the rings hold now, in at least one batch. Later records cannot prolong it."""
         self.session.clock.follow_steps()
         self._hook_new_modules()
+        self.session.follow_names()
         due = [(tracer.ring, tracer.ring.produced()) for tracer in self.probing.values()]
         while True:
             batch = Batch()
@@ -248,6 +253,10 @@ class Live:
         self.session.kernel_types.release()
         self._host_notes = [*map(str, (*of_capabilities(), *of_cgroups()))]
         self._gather_notes()
+        self.unmatched = unmatched.find(self.session.filters, self.session.cgroups)
+        self._note(*self.unmatched)
+        if ring := self.session.cgroups.ring:
+            self._poller.register(ring.fd, select.EPOLLIN | select.EPOLLET)
 
     def _free(self) -> None:
         with _freeing:
@@ -307,16 +316,23 @@ class Live:
 
     def _sweep(self, enabled: bool) -> Batch:
         batch = Batch()
+        self.session.follow_names()
         for tracer in self.tracers:
             tracer.sweep(batch, enabled)
+        batch = self._finish(batch, counted=bool(self.session.options.counting))
+        self.session.cgroups.renew_some()
         self.session.selection.list_container_namespaces()
-        return self._finish(batch)
+        return batch
 
-    def _finish(self, batch: Batch) -> Batch:
+    def _finish(self, batch: Batch, counted: bool = False) -> Batch:
         batch.events.sort(key=attrgetter("time"))
-        self._name_containers(batch.events)
-        return batch.select(self._last_tests)
+        return self._named(batch, counted).select(self._last_tests)
 
-    def _name_containers(self, events: list[Event]) -> None:
-        if self.session.options.ancestors and self.probing:
-            self.session.netns_lives.name_containers(events)
+    def _named(self, batch: Batch, counted: bool = False) -> Batch:
+        """With the names of namespaces, and without what the filters on names do not want."""
+        session, events = self.session, batch.events
+        if batch.counted_timings:
+            events = events + [timing.event for timing in batch.counted_timings]
+        if events and session.probes:
+            session.netns_names.name(events, counted, session.options.ancestors)
+        return batch.select(session.selection.second_tests)

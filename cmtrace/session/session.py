@@ -25,9 +25,11 @@ from cmtrace.loader.objects import BpfObject, Engine
 from cmtrace.loader.probes import Probes
 from cmtrace.model.filters import Filters
 from cmtrace.model.options import Options
+from cmtrace.session import cgroup_names
 from cmtrace.session.clock import Clock
 from cmtrace.session.lineages import Lineages
 from cmtrace.session.netns_lives import LIST_NETNS, NetnsLives
+from cmtrace.session.netns_names import NetnsNames
 from cmtrace.session.owners import Owners
 from cmtrace.session.selection import Selection
 
@@ -81,25 +83,27 @@ def _open_engine(name: str, tell: Callable[[str], None]) -> Engine:
         return engine
 
 
-def owner_hooks(follow_forks: bool, list_namespaces: bool) -> list[Hook]:
+def owner_hooks(follow_forks: bool) -> list[Hook]:
     without = "the names of short-lived cgroups"
     hooks = [Hook("tracepoint", name, without) for name in ("cgroup_mkdir", "cgroup_rmdir")]
     if follow_forks:
         hooks += [Hook("tracepoint", f"sched_process_{name}") for name in ("exit", "fork")]
-    return hooks + [LIST_NETNS] * list_namespaces + [CGROUP_NAME] * cgroups.in_private_namespace()
+    return hooks + [LIST_NETNS] + [CGROUP_NAME] * cgroups.in_private_namespace()
 
 
 class Session:
     #: These exist once programs have been loaded.
     owners: Owners
     netns_lives: NetnsLives
+    netns_names: NetnsNames
 
     def __init__(
         self, filters: Filters, options: Options, tell: Callable[[str], None] = lambda _: None
     ) -> None:
         """`tell` is given what the user should hear at once, as they would wonder at the wait."""
         self.filters, self.options = filters, options
-        self.selection = Selection(filters)
+        self.cgroups = cgroup_names.CgroupNames()
+        self.selection = Selection(filters, self.cgroups)
         self._tell = tell
         #: Why the hooks are not the usual ones.
         self.notes: list[str] = []
@@ -112,7 +116,6 @@ class Session:
         #: The choices of --hooks that no protocol can use.
         self._refused: dict[str, Unavailable] = {}
         self._state_memory: mmap.mmap | None = None
-        self._cgroup_paths = cgroups.Paths()
         self._lineages: Lineages | None = None
         self._shortages: dict[int, str] = {}
         self._refusals: Counter[str] = Counter()
@@ -161,14 +164,19 @@ class Session:
         try:
             probes.load([*shared, *plan.hooks])
             probes.attach(shared)
-            if CGROUP_NAME in shared:
-                self._cgroup_paths.anchor(self._own_cgroup_on_host(probes))
+            for tree in self.cgroups.trees if CGROUP_NAME in shared else ():
+                tree.anchor(self._own_cgroup_on_host(probes, tree))
             if first:
                 self.netns_lives = NetnsLives(self.maps["netns_lives"], probes)
-                self.selection.write(self._cgroup_paths, self.netns_lives)
+                self.selection.write(self.netns_lives)
                 if self._lineages:
                     self._lineages.seed()
             probes.attach(plan.hooks)
+            if first:
+                self.netns_names = NetnsNames(
+                    self.netns_lives, self.cgroups, self.clock, self.filters.netns
+                )
+                self.netns_names.on_new_container = self.selection.list_container_namespaces
         except BaseException:
             self.unload(probes)
             raise
@@ -187,6 +195,12 @@ class Session:
         """Has the verifier judge the plan's programs, and attaches none."""
         with closing(self._prepare(plan)) as probes:
             probes.load([*self._owner_hooks(), *plan.hooks])
+
+    def follow_names(self) -> None:
+        """Call it before the rings are read, and soon after a cgroup is made."""
+        if self.probes:
+            self.cgroups.follow()
+            self.netns_names.follow()
 
     def turn_epoch(self) -> int:
         """Has the programs write other entries of their tables. Gives the epoch that ended."""
@@ -226,6 +240,7 @@ class Session:
         self.kernel_types.release()
         for probes in self.probes:
             probes.close()
+        self.cgroups.close()
         if self._state_memory:
             self.state = type(self.state).from_buffer_copy(self.state)
             self._state_memory.close()
@@ -235,9 +250,7 @@ class Session:
 
     def _owner_hooks(self) -> list[Hook]:
         filters, recording = self.filters, self.options.ancestors
-        hooks = owner_hooks(
-            bool(filters.pid or recording), bool(filters.netns or filters.container)
-        )
+        hooks = owner_hooks(bool(filters.pid or recording))
         return [hook for hook in hooks if filters.events or hook.kind == "request"]
 
     def _require(self, engine: Engine, choice: str) -> None:
@@ -268,29 +281,34 @@ class Session:
             self._shortages = source.types.names("shortage")
             if self.options.ancestors:
                 self._lineages = Lineages(source.types, self.maps, self.refuse)
-            self.owners = Owners(source.types, self.maps, self._cgroup_paths, self._lineages)
+            self.cgroups.bind(self.maps["cgroup_paths"], self.maps["new_cgroups"])
+            self.cgroups.on_new.append(
+                lambda tree, _, path: self.netns_names.await_start(tree, path)
+            )
+            self.owners = Owners(source.types, self.cgroups, self._lineages)
             self.selection.bind(source.types, self.maps, self.owners)
         settings = self._settings(source.types) | dict(plan.settings)
         constants = filled(source.types.struct("settings"), settings)
         self.kernel_types.release()  # libbpf reads its own copy as it loads
         return Probes(lambda hooks: engine.load(source, hooks, used, bytes(constants)))
 
-    def _own_cgroup_on_host(self, probes: Probes) -> str:
+    def _own_cgroup_on_host(self, probes: Probes, tree: cgroups.Tree) -> str:
         names, path = self.maps["cgroup_paths"], b""
-        probes.request(CGROUP_NAME, 0)
+        probes.request(CGROUP_NAME, 0, bool(tree.hierarchy))
         while parent := self.state.answer:
             path = b"/" + bytes(names.get(0)).partition(b"\0")[0] + path
-            probes.request(CGROUP_NAME, parent)
+            probes.request(CGROUP_NAME, parent, 0)
         names.delete(0)
         return os.fsdecode(path) or "/"
 
     def _shared_sizes(self) -> dict[str, int]:
         needed = {
             "followed": self.filters.pid,
-            "cgroup_matches": self.filters.cgroup or self.filters.container,
+            "cgroup_matches": self.filters.cgroup or self.selection.second_tests,
             **dict.fromkeys(("lineages", "ended_lineages", "pid_lives"), self.options.ancestors),
         }
-        return {name: 1 for name, need in needed.items() if not need}
+        unused = {name: 1 for name, need in needed.items() if not need}
+        return unused | {"new_cgroups": cgroup_names.RING_BYTES}
 
     def _make_map(self, name: str, definition: MapDefinition, mapped: bool) -> Map:
         if name in self.maps:
@@ -320,6 +338,7 @@ class Session:
         pid_namespace = Path("/proc/self/ns/pid").stat().st_ino
         return self.selection.settings(types) | {
             "pid_namespace": 0 if pid_namespace == _INITIAL_PID_NAMESPACE else pid_namespace,
+            "v1_hierarchy": cgroups.v1_hierarchy(),
             "cpus": _possible_cpus(),
             "ring_bytes": self.options.buffer_size,
             "ancestors": self.options.ancestors,

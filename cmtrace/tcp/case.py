@@ -9,8 +9,8 @@ from cmtrace.events import NS_PER_S, Event
 from cmtrace.firewall.finding import Finding
 from cmtrace.host.netlink import Endpoint
 from cmtrace.host.paths import Path
-from cmtrace.model.text import duration, endpoint, plural, process
-from cmtrace.session.owners import Owner
+from cmtrace.model.text import duration, endpoint, plural
+from cmtrace.session.owners import Owner, described
 from cmtrace.tcp.listeners import Listener
 from cmtrace.tcp.lookups import Lookups
 from cmtrace.tcp.outcome import Outcome
@@ -162,7 +162,7 @@ class Case:
 
 
 def who(owner: Owner) -> str:
-    return f" ({process(owner.comm, owner.pid)})" if owner.comm else ""
+    return f" ({described(owner)})" if owner.comm else ""
 
 
 def killing(outcome: Outcome, signal: int) -> str:

@@ -8,13 +8,14 @@ from cmtrace.events import Event
 from cmtrace.host.clock import kernel_ns
 from cmtrace.loader.btf import Btf, locate, unpacker
 from cmtrace.model.batch import Batch, Timing
+from cmtrace.session.cgroup_names import Cgroup
 from cmtrace.session.session import Session
 from cmtrace.tcp.decode import TcpDecoder
 
 #: The members of struct identity that each field needs. The outcome's fields need none.
 _MEMBERS = {
     **{name: (f"owner.{name}", "owner.flags") for name in ("pid", "comm", "uid")},
-    **dict.fromkeys(("cgroup", "container", "pod_uid"), ("owner.cgroup", "owner.flags")),
+    **dict.fromkeys(Cgroup._fields, ("owner.cgroup", "owner.flags")),
     **{name: (f"tuple.{name}",) for name in ("netns", "laddr", "raddr", "lport", "rport")},
     "port": ("outcome.port",),
 }
@@ -34,8 +35,9 @@ class Counts:
         self._read_epoch = unpacker(key, "epoch").unpack
         self._read_tally = unpacker(tally, "count", "sum_ns", "max_ns").unpack
         self._record = types.struct("record")
+        self._fields = counted_by(session, self._counting.fields if self._counting else ())
         if self._counting:
-            session.maps["tally_mask"].store(0, mask(types, self._counting.fields))
+            session.maps["tally_mask"].store(0, mask(types, self._fields))
 
     def sweep(self, batch: Batch) -> None:
         if all(table.is_empty() for table in self._maps):
@@ -43,7 +45,7 @@ class Counts:
         epoch = self._session.turn_epoch()
         if self._counting:
             for name in _TALLIES:
-                kept = None if name == "other_tallies" else self._counting.fields
+                kept = None if name == "other_tallies" else self._fields
                 self._add_tallies(self._take(name, epoch), kept, batch)
             return
         samples, fold_type = self._take("fold_samples", epoch), self._session.maps["folds"].value
@@ -87,6 +89,17 @@ class Counts:
         if fold.nat_differs:
             event.nat_addr = event.nat_port = None
         return [event] if self._decoder.explain(event, record) else []
+
+
+def counted_by(session: Session, fields: Collection[str]) -> set[str]:
+    """A view's fields, and those from which Python finds names or judges the filters on them."""
+    needed = set(fields)
+    if session.selection.second_tests:
+        needed |= {"comm", *Cgroup._fields}
+    # An event that has no `comm` has no owner, and takes these from its namespace.
+    if not {"container_name", "pod", "pod_namespace"}.isdisjoint(fields):
+        needed |= {"comm", "netns", *Cgroup._fields}
+    return needed | {"netns"} if "netns_name" in fields else needed
 
 
 def events_of(

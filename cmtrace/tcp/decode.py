@@ -57,6 +57,7 @@ class TcpDecoder:
         self._owner_bytes = ctypes.sizeof(types.struct("owner"))
         self._addresses = Memo(_name_addresses)
         self._patterns = Memo(self._pattern)
+        owners.on_rename(self._patterns.clear)
 
     def decode(self, records: Iterable[bytes], explain: bool = True) -> list[Event]:
         """Leaves out those that the inquiry keeps until it has an answer."""

@@ -118,4 +118,5 @@ def _introduce(event: Event, other: Event) -> None:
 
 def _as_peer(other: Event) -> Peer:
     unread_bytes = getattr(other, "unread_bytes", 0) or 0
-    return Peer(other.netns or 0, Owner(other.pid, other.comm), other.cause, unread_bytes, True)
+    owner = Owner(*(getattr(other, field) for field in Owner._fields))
+    return Peer(other.netns or 0, owner, other.cause, unread_bytes, True)

@@ -55,6 +55,7 @@ class Listeners:
         #: By port, and then by namespace.
         self._by_port: dict[int, dict[int, list[Listener]]] = {}
         self._subscribers: list[Callable[[Listener], None]] = []
+        session.owners.on_rename(self._rename)
 
     def on_port(self, netns: int, port: int) -> Sequence[Listener]:
         found = self._on_port(netns, port)
@@ -93,6 +94,11 @@ class Listeners:
             known = self._open.get(inode)
             if entry and not (known and bytes(known.entry) == bytes(entry)):
                 self._take_in(inode, entry)
+
+    def _rename(self) -> None:
+        for inode, listener in list(self._open.items()):
+            if listener.owner != self._session.owners.named[bytes(listener.entry.owner)]:
+                self._take_in(inode, listener.entry)
 
     def _on_port(self, netns: int, port: int) -> Sequence[Listener]:
         return self._by_port.get(port, {}).get(netns, ())

@@ -14,7 +14,7 @@ from cmtrace.host.netlink import Endpoint
 from cmtrace.host.recent import Recent, timed
 from cmtrace.model.addresses import address_text
 from cmtrace.model.text import decode_name
-from cmtrace.session.owners import Owner
+from cmtrace.session.owners import Owner, pod_or_container
 from cmtrace.session.session import Session
 from cmtrace.tcp.listeners import Listener, Listeners
 from cmtrace.tcp.outcome import Outcome, OutcomeNames
@@ -55,10 +55,6 @@ class Queue(NamedTuple):
     somaxconn: int | None
 
 
-def _owner(process: processes.Process | None) -> Owner:
-    return Owner(process.pid, decode_name(process.comm)) if process else Owner()
-
-
 class Lookups:
     def __init__(
         self,
@@ -77,7 +73,7 @@ class Lookups:
         self._paid_off: dict[Hashable, float] = {}
 
     def name(self, netns: int) -> str:
-        return self._ask(self._namespaces.describe, netns) or f"netns {netns}"
+        return self._ask(self._name, netns) or f"netns {netns}"
 
     def path_of(self, netns: int, pid: int | None) -> Path | None:
         """`pid` is a process that is likely to be in the namespace."""
@@ -97,7 +93,9 @@ class Lookups:
     def peer_owner(self, peer: Any) -> Owner:
         """Of a struct peer, or of its section."""
         comm = peer.comm if isinstance(peer.comm, str) else decode_name(bytes(peer.comm))
-        return Owner(self._session.owners.pid_of(peer.pid) or None, comm or None)
+        owners = self._session.owners
+        pid = owners.pid_of(peer.pid)
+        return (pid and self._ask(owners.of_pid, pid, comm)) or Owner(pid or None, comm or None)
 
     def testimony(self, key: int) -> Testimony | None:
         if not (left := self._session.maps["testimonies"].get(key)):
@@ -156,8 +154,17 @@ class Lookups:
         self._paid_off[question] = paid_off + min(cost_s / _SHARE, _LONGEST_REST_S)
         return answer
 
+    def _name(self, netns: int) -> str:
+        tenant = self._session.netns_names.tenant_of(netns)
+        return pod_or_container(tenant) or self._namespaces.describe(netns)
+
+    def _owner(self, process: processes.Process | None) -> Owner:
+        if not process:
+            return Owner()
+        return self._session.owners.of_pid(process.pid, decode_name(process.comm))
+
     def _socket_owner(self, netns: int, inode: int) -> Owner:
-        return _owner(processes.owners_of([inode], netns).get(inode))
+        return self._owner(processes.owners_of([inode], netns).get(inode))
 
     def _port_holders(
         self, netns: int, ports: range, raddr: str | None, rport: int | None
@@ -167,7 +174,8 @@ class Lookups:
 
         found = self._namespaces.inside(netns, look) or []
         owners = processes.owners_of([each.inode for each in found], netns)
-        return Counter(Holder(each.state, _owner(owners.get(each.inode))) for each in found)
+        named = {process: self._owner(process) for process in {None, *owners.values()}}
+        return Counter(Holder(each.state, named[owners.get(each.inode)]) for each in found)
 
     def _tuple_holder(self, netns: int, local: Endpoint, remote: Endpoint) -> Holder | None:
         found = self._namespaces.inside(netns, partial(sock_diag.lookup, local, remote))

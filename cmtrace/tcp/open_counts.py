@@ -21,7 +21,7 @@ class OpenCounter(Tracer):
     def __init__(self, session: Session, types: Btf, walk: Walk, decoder: TcpDecoder) -> None:
         self._session, self._types, self._decoder = session, types, decoder
         self._table = session.maps["open_counts"]
-        self._fields = session.options.counts_sockets or ()
+        self._fields = counts.counted_by(session, session.options.counts_sockets or ())
         session.maps["tally_mask"].store(0, counts.mask(types, self._fields))
         begin = partial(Pass, walk, True, partial(walk.request, COUNT))
         self._rounds = Rounds(begin, _PERIOD_S, _SHARE_OF_A_CPU)

@@ -24,4 +24,4 @@ if __name__ == "__main__":
     if MACHINE != "x86_64":  # an emulated program cannot start another
         bcc._run_compiler = bcc_compiler.compile_programs
     for name, hooks in HOOKS.items():
-        bcc.compile_hooks(open_object(name), [*owner_hooks(True, True), CGROUP_NAME, *hooks], print)
+        bcc.compile_hooks(open_object(name), [*owner_hooks(True), CGROUP_NAME, *hooks], print)

@@ -21,6 +21,8 @@ CASES = {
     "pid": ({"pid": "{client}"}, 5),
     "cgroup": ({"cgroup": "{cgroup}"}, 2),
     "container": ({"container": CONTAINER[:12]}, 2),
+    "exclude_comm": ({"exclude_comm": "client,server"}, 3),
+    "exclude_addr_and_errno": ({"exclude_addr": "2001:db8::1", "errno": "econnrefused"}, 1),
     "netns": ({"netns": "{near}"}, 7),
     "port": ({"port": f"{OTHER_PORT},9000-9010"}, 8),
     "lport": ({"lport": PORT}, 4),

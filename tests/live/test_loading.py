@@ -8,6 +8,7 @@ from itertools import cycle
 import pytest
 
 from cmtrace.events import KINDS
+from cmtrace.host import cgroups
 from cmtrace.host.syscalls import MACHINE
 from cmtrace.model import filters
 from cmtrace.model.filters import parse_filters
@@ -29,6 +30,9 @@ FILTERS = {
     "uid": 0,
     "cgroup": "/",
     "container": CONTAINER,
+    "pod": "shop/web",
+    "unit": "nginx",
+    "exclude_comm": "haproxy",
     "netns": 4026531840,
     "port": 5432,
     "lport": 5432,
@@ -37,6 +41,7 @@ FILTERS = {
     "addr": "192.0.2.0/24",
     "laddr": "2001:db8::1",
     "raddr": "192.0.2.2",
+    "exclude_addr": "192.0.2.9",
     "ipv4": True,
     "ipv6": True,
     "failed": True,
@@ -45,6 +50,9 @@ FILTERS = {
     "slow": "1s",
 }
 PYTHONS_FILTERS = {"no_children", "proto", "device", "exclude_cause", "since", "until"}
+PYTHONS_FILTERS |= {"errno", "harmless"}
+#: CI loads these only together with the others.
+NEVER_ALONE = {"pod", "unit", "exclude_comm", "exclude_addr"}
 OPTIONS = {
     "counting": {"counting": Counting(())},
     "timing": {"counting": Counting((), timing=True)},
@@ -84,9 +92,12 @@ CASES = {
 }
 SEEDS = [name for name in CASES if name.startswith("seed")]
 EVERYTHING = "everything"
-ON_THE_STRICTEST = {"default", *FILTERS, "metrics", "top", "record"}
+#: These are loaded as on a host that has cgroup v1, which is a setting too.
+WITH_CGROUP_V1 = {EVERYTHING, "container", "record", *SEEDS[::2]}
+ON_THE_STRICTEST = {"default", *FILTERS.keys() - NEVER_ALONE, "metrics", "top", "record"}
 #: The RDMA programs read no other setting than these, and no other changes their hooks.
 RDMA_CASES = ["default", "pid", "comm", "uid", "cgroup", "container", "phases", "ancestors"]
+RDMA_CASES += ["pod", "unit", "exclude_comm"]
 RDMA_CASES += ["only_state", "only_call", "record", "everything", *SEEDS]
 #: Each is an engine and the kinds of hook that are loaded together, as they have the same settings.
 TCP_WAYS = [("libbpf", "syscall"), ("libbpf", "tracepoint")]
@@ -125,7 +136,7 @@ def pytest_generate_tests(metafunc):
         elif metafunc.config.getoption("--all") or IN_GUEST:
             chosen = every
         else:
-            chosen = once_each(names, ways)
+            chosen = once_each([name for name in names if name not in NEVER_ALONE], ways)
         loads += [pytest.param(protocol, *each, id="-".join([label, *each])) for each in chosen]
     metafunc.parametrize(("protocol", "name", "engine", "hooks"), loads)
 
@@ -139,10 +150,12 @@ def modules():
         fabric.remove()
 
 
-def test_it_loads(pytestconfig, protocol, name, engine, hooks, container_cgroup):
+def test_it_loads(pytestconfig, monkeypatch, protocol, name, engine, hooks, container_cgroup):
     chosen, options = CASES[name]
     options = Options(engine=engine, buffer_size=1 << 16, max_connections=16, **options)
     with closing(Session(parse_filters(chosen), options)) as session:
+        if name in WITH_CGROUP_V1:
+            monkeypatch.setattr(cgroups, "v1_hierarchy", lambda: 8)
         plans = [protocol.plan(session, kind) for kind in hooks.split("+")]
         assert all(plan.settings == plans[0].settings for plan in plans)
         programs = {hook.program: hook for plan in plans for hook in (CGROUP_NAME, *plan.hooks)}

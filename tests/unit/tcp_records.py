@@ -11,6 +11,7 @@ from cmtrace.firewall.finding import Finding
 from cmtrace.loader.btf import filled
 from cmtrace.loader.objects import open_object
 from cmtrace.model.addresses import IPV4_MAPPED
+from cmtrace.session.cgroup_names import CgroupNames
 from cmtrace.session.owners import Owner, Owners
 from cmtrace.tcp.decode import TcpDecoder
 from cmtrace.tcp.inquiry import Inquiry
@@ -103,7 +104,7 @@ def _answering(answer):
 
 
 def decode(raw, finding=None, nat_targets=(), **facts):
-    owners = Owners(TYPES, {"cgroup_paths": {}}, None, lineages=None)
+    owners = Owners(TYPES, CgroupNames(), lineages=None)
     inquiry = Inquiry(Lookups(**facts), function_hooks=False)
     answers = {"rule_for": finding or Finding(), "targets_for": nat_targets}
     inquiry.firewalls = SimpleNamespace(**{name: _answering(answers[name]) for name in answers})

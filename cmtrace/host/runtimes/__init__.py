@@ -1,0 +1,1 @@
+"""The names of containers and pods, from the files of their runtimes. No daemon is asked."""
