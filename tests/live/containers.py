@@ -4,10 +4,15 @@ import os
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 from cmtrace.host import cgroups
 
 CONTAINER = "ab12" * 16
 POD = "0d5e3f1a-7c44-4b6e-9a10-2f8e6b1c9d07"
+#: Mounting cgroup v1 takes a controller from the whole machine. So a test with this mark runs on a
+#: host that has it mounted, and otherwise only in a guest that is asked for its file.
+with_cgroup_v1 = pytest.mark.native if cgroups.v1_hierarchy() else pytest.mark.own_run
 
 
 @contextmanager
@@ -20,6 +25,22 @@ def container_cgroup():
         yield leaf
     finally:
         for folder, _, _ in os.walk(own, topdown=False):
+            Path(folder).rmdir()
+
+
+class Cgroups:
+    """Makes cgroups below one of its own, in one tree."""
+
+    def __init__(self, point):
+        self.path = f"/cmtrace-names-{os.getpid()}"
+        self._top = Path(point + self.path)
+
+    def put(self, actor, path):
+        (self._top / path).mkdir(parents=True, exist_ok=True)
+        (self._top / path / "cgroup.procs").write_text(str(actor.pid))
+
+    def remove(self, path=""):
+        for folder, _, _ in os.walk(self._top / path, topdown=False):
             Path(folder).rmdir()
 
 

@@ -19,7 +19,7 @@ from tests.live.world import PORT, SERVER, drained, only
 from tests.program import findings, hiding
 from tests.unit.test_probes import functions
 
-NO_CGROUP2 = hiding("umount -a -t cgroup2")
+NO_CGROUPS = hiding("umount -a -t cgroup,cgroup2")
 LEAST = ["setpriv", "--bounding-set=-all,+bpf,+perfmon"]
 
 
@@ -28,16 +28,16 @@ def knock(net, actor=None):
 
 
 @pytest.mark.native
-def test_cgroup_v1(net, program):
-    tracer = program.json("--events", "connect", prefix=NO_CGROUP2)
+def test_no_cgroups(net, program):
+    tracer = program.json("--events", "connect", prefix=NO_CGROUPS)
     knock(net)
     assert [(row["pid"], row["cgroup"]) for row in tracer.rows()] == [(net.client.pid, None)]
-    assert tracer.err.read_text().count("cgroup v1") == 1
-    for option in (["--container", CONTAINER], ["--cgroup", "/"]):
-        said = command.cmtrace(*option, *program.scope, prefix=NO_CGROUP2, status=2).stderr
-        assert "cgroup v1" in said and "mount cgroup2" in said
-    row = findings(prefix=NO_CGROUP2)["cgroups"]
-    assert not row["available"] and "cgroup v1" in row["reason"]
+    assert tracer.err.read_text().count("neither cgroup2 nor") == 1
+    for option in (["--container", CONTAINER], ["--unit", "nginx"]):
+        said = command.cmtrace(*option, *program.scope, prefix=NO_CGROUPS, status=2).stderr
+        assert "mount cgroup2" in said
+    row = findings(prefix=NO_CGROUPS)["cgroups"]
+    assert not row["available"] and "neither cgroup2 nor" in row["reason"]
 
 
 @pytest.mark.parametrize("mount", ["own", "hosts"])
