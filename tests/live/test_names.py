@@ -34,12 +34,14 @@ def v2(net):
 
 
 @pytest.fixture
-def v1(net, tmp_path):
-    if IN_GUEST:
-        subprocess.run(["mount", "-t", "cgroup", "-o", "pids", "none", tmp_path], check=True)
-    yield from tree(net, str(tmp_path) if IN_GUEST else cgroups.trees()[1].point)
-    if IN_GUEST:
-        subprocess.run(["umount", tmp_path], check=True)
+def v1(net, tmp_path_factory):
+    if not IN_GUEST:
+        yield from tree(net, cgroups.trees()[1].point)
+        return
+    point = str(tmp_path_factory.mktemp("pids"))
+    subprocess.run(["mount", "-t", "cgroup", "-o", "pids", "none", point], check=True)
+    yield from tree(net, point)
+    subprocess.run(["umount", point], check=True)
 
 
 @pytest.mark.native

@@ -107,24 +107,33 @@ def test_a_recording_keeps_the_names(podman, name, kinds):
     assert [(e.event, e.container_name) for e in events] == [(kind, name) for kind in kinds]
 
 
-def test_a_rename_and_a_sentence(host, net, start):
+def test_a_sentence_a_rename_and_a_shared_namespace(host, net, start):
     """The container listens on its loopback alone, which the client's sentence then says."""
     listen = f"busybox httpd -f -p 127.0.0.1:{PORT}"
     host.podman("blue", listen, "--detach", network=f"ns:{net.far.path}")
     eventually(lambda: (PORT, 0) in net.far.ss(), "blue to listen")
     tracer = start("--events", "connect,reject")
 
+    def rows():
+        lines = tracer.out.read_text().splitlines(keepends=True)
+        return [json.loads(line) for line in lines if line.endswith("\n")]
+
+    def reject_names():
+        return [row["container_name"] for row in rows() if row["event"] == "reject"]
+
     def details():
         with pytest.raises(ConnectionRefusedError):
             net.client.connect(SERVER[4], PORT)
-        lines = tracer.out.read_text().splitlines(keepends=True)
-        return [json.loads(line)["detail"] for line in lines if line.endswith("\n")]
+        return [row["detail"] for row in rows()]
 
     assert "in container blue)" in eventually(details)[0]
     host.run("podman", "rename", "blue", "green")
-    eventually(lambda: "in container green)" in details()[-1], "the new name")
-    rejects = [row for row in tracer.rows() if row["event"] == "reject"]
-    assert (rejects[0]["container_name"], rejects[-1]["container_name"]) == ("blue", "green")
+    eventually(lambda: "in container green)" in details()[-1], "the new name in a sentence")
+    eventually(lambda: details() and reject_names()[-1] == "green", "the new name on a reject")
+    host.podman("sidecar", "sleep 600", "--detach", network=f"ns:{net.far.path}")
+    eventually(lambda: details() and reject_names()[-1] is None, "the namespace to be shared")
+    assert [*dict.fromkeys(reject_names())] == ["blue", "green", None]
+    tracer.stop()
 
 
 def test_containerd(host, start):
