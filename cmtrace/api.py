@@ -192,7 +192,10 @@ def recorded_sockets(
     firsts: dict[str | None, str] = {}
     with open_recordings(paths, filters.but(events=(Socket.event,)), warn) as events:
         rows = (event for event in events if isinstance(event, Socket))
-        return [row for row in rows if firsts.setdefault(row.host, row.time) == row.time]
+        found = [row for row in rows if firsts.setdefault(row.host, row.time) == row.time]
+        for note in events.notes:
+            warn(note)
+        return found
 
 
 def _warn_of_damage(message: str) -> None:

@@ -146,6 +146,10 @@ INLINE bool hidden_once_open(const struct conn *conn)
 
 	if (conn->holding)
 		return false;
+	/* Without its entry it would be taken up again, with no word of the NAT that excludes it. */
+	if (SETTINGS.filters & (1 << FILTER_EXCLUDE_PORT | 1 << FILTER_EXCLUDE_ADDR) &&
+	    conn->has_translation)
+		return false;
 	return !ends_wanted(&conn->tuple, conn->has_translation ? &conn->translated : &conn->tuple) ||
 	       (owner_is_final && owner_hides(&conn->owner, conn->tuple.netns));
 }

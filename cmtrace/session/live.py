@@ -17,7 +17,7 @@ from cmtrace.host.clock import kernel_ns
 from cmtrace.loader.bpf import wait_for_running_programs
 from cmtrace.model import matching, shortages
 from cmtrace.model.batch import Backlog, Batch, Health
-from cmtrace.model.filters import Filters
+from cmtrace.model.filters import Filters, Group
 from cmtrace.model.options import Options
 from cmtrace.session import protocols, unmatched
 from cmtrace.session.protocols import Protocol
@@ -157,13 +157,16 @@ class Live:
         self._ready.append(self._sweep(bool(self.session.state.enabled)))
 
     def backlogs(self) -> list[Backlog]:
-        return [backlog for tracer in self.tracers for backlog in tracer.backlogs()]
+        found = [backlog for tracer in self.tracers for backlog in tracer.backlogs()]
+        self._named(Batch([each.listener for each in found if each.listener]))
+        return found
 
-    def sockets(self) -> list[Socket]:
+    def sockets(self, healthy_too: bool = False) -> list[Socket]:
         """Those that are open now, with one time. It needs the option `lists_sockets`."""
         now = self.session.clock.now()
         rows = [row for tracer in self.tracers for row in tracer.sockets()]
-        tests = self.session.filters.but(slow_ns=None).tests("outcome", "decoded")
+        groups: list[Group] = ["decoded"] if healthy_too else ["outcome", "decoded"]
+        tests = self.session.filters.but(slow_ns=None).tests(*groups)
         rows = matching.select(rows, tests)
         for row in rows:
             row.time = now

@@ -113,6 +113,7 @@ class TcpDecoder:
             errno=None if outcome.has("orphaned") else outcome.error,
             cause=rule.cause if rule else None,
             drop_reason=outcome.drop or None,
+            harmless=outcome.harmless,
             **_own_fields(outcome),
         )
         troubled = outcome.has("failed") or (outcome.kind != "message" and outcome.has("retried"))

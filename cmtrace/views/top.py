@@ -9,7 +9,6 @@ from cmtrace.errors import CmtraceError, naming_descriptor_shortage
 from cmtrace.events import Event, Lost
 from cmtrace.host.widths import wrap
 from cmtrace.model.batch import Backlog, Batch, View
-from cmtrace.model.options import COUNTABLE
 from cmtrace.views import top_tables, words
 from cmtrace.views.columns import Line
 from cmtrace.views.groups import Groups
@@ -33,7 +32,7 @@ _LOW_SCREEN = 16
 def counted_fields(by: Sequence[str]) -> tuple[str, ...]:
     """Enough for every grouping, so that regrouping loses nothing."""
     fields = [field for fields in (by, *GROUPINGS) for field in fields if field != WHERE]
-    return tuple(dict.fromkeys([*fields, *filter(COUNTABLE.__contains__, words.PLACE_FIELDS)]))
+    return tuple(dict.fromkeys([*fields, *words.PLACE_FIELDS, "harmless"]))
 
 
 def _is_shown(event: Event) -> bool:

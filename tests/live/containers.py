@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from cmtrace.host import cgroups
+from tests.conftest import IN_GUEST
 
 CONTAINER = "ab12" * 16
 POD = "0d5e3f1a-7c44-4b6e-9a10-2f8e6b1c9d07"
@@ -48,6 +49,7 @@ class Cgroups:
 def memory_limit(pid, limit):
     """Turns on a controller for the whole machine, so it is only for a guest. Gives a function that
     counts the OOM killer's victims. The process must have gone by the end."""
+    assert IN_GUEST
     root = Path(cgroups.mount_point())
     (root / "cgroup.subtree_control").write_text("+memory")
     own = root / f"cmtrace-limit-{pid}"

@@ -14,8 +14,11 @@ from tests.live.traffic import (
     exchange,
 )
 from tests.live.world import (
+    PORT,
+    SERVER,
     assert_has,
     assert_mentions,
+    failing_with,
     once,
     only,
 )
@@ -85,3 +88,6 @@ def test_the_oom_killer(world):
         world.server.kill()
     for end in closes(world, "unanswered", "process_died"):
         assert_mentions(end.detail, world.server, "OOM killer")
+    with failing_with("ECONNREFUSED"):
+        world.client.connect(SERVER[4], PORT)
+    assert_mentions(world.find("connect", ok=False).detail, world.server, "OOM killer")

@@ -127,13 +127,13 @@ def test_exclude_addr_behind_nat(untraced, watch):
     world, virtual = untraced, "203.0.113.9"
     server = BEYOND[4]
     world.router.firewall("prerouting", f"ip daddr {virtual} dnat ip to {server}", "nat")
-    watch(exclude_addr=virtual, events="connect")
+    watch(exclude_addr=virtual, events="connect,accept,close")
     listener = world.server.listen(server, PORT)
     world.server.begin(loads.answer, listener, 2)
     for address in (virtual, server):
         world.client.call(loads.dial, address, PORT, 1)
     world.server.result()
-    events = world.expect(["connect"])
+    events = world.expect(["connect", "close"], ["accept", "close"])
     assert {event.raddr for event in events if event.role == "client"} == {server}
 
 

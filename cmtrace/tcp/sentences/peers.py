@@ -1,6 +1,7 @@
 """What the other end did, or where to look for it."""
 
 from cmtrace.model.text import duration, endpoint, plural, process
+from cmtrace.session.owners import described
 from cmtrace.tcp.case import LONG_SILENCE_NS, Case, Peer, who
 from cmtrace.tcp.sentences import drops
 from cmtrace.tcp.sentences.holders import other_holder
@@ -37,7 +38,7 @@ def named_in(sentence: str, c: Case) -> str:
     of_handshake = "listener" if c.event.event == "connect" else "client"
     end = "peer" if c.outcome.is_of_connection else of_handshake
     own_cause = f" ({peer.cause})" if peer.cause and peer.cause != c.event.cause else ""
-    return f"{sentence}; the {end} is {process(peer.owner.comm, peer.owner.pid)}{own_cause}"
+    return f"{sentence}; the {end} is {described(peer.owner)}{own_cause}"
 
 
 def _route(c: Case) -> str:
