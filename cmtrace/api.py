@@ -105,6 +105,9 @@ class Events(Generic[S]):
         if self._hides_harmless:
             self.hidden += sum(e.count for e in (*batch.events, *batch.other) if e.harmless)
             batch = batch.select([lambda event: not event.harmless])
+        return self.within_count(batch)
+
+    def within_count(self, batch: Batch) -> Batch:
         if self._remaining is not None:
             kept = []
             for event in batch.events:

@@ -9,7 +9,7 @@
 
 #define DIALLERS 1024
 /* The next attempt begins within the first of these, and succeeds within the second. */
-DEFINE_CONSTANT(fallback, AT_ONCE_MS, 50);
+DEFINE_CONSTANT(fallback, AT_ONCE_MS, 100);
 DEFINE_CONSTANT(fallback, IN_ALL_MS, 500);
 #define AT_ONCE_NS (fallback_AT_ONCE_MS * 1000000ull)
 #define IN_ALL_NS (fallback_IN_ALL_MS * 1000000ull)

@@ -48,17 +48,17 @@ SUBPROGRAM int testify(u32 slot, u64 sk_address, u32 old, u32 new, u64 trouble)
 		id->owner = conn->owner;
 	else
 		find_closer(&id->owner, &id->outcome, testimony->inode);
+	read_tuple(&testimony->tuple, sk);
+	set_peer(&testimony->owner, &id->owner, testimony->tuple.netns);
+	testimony->time_ns = record->time_ns;
+	testimony->unread_bytes = totals->unread_bytes;
+	testimony->bytes_received = totals->bytes_received;
 
 	u64 key = testimony_key(flow_of_socket(sk, id->outcome.role), id->outcome.role);
 
 	if (id->outcome.evidence & EVIDENCE(FAILED))
-		judge_harm(slot, sk_address, 0, other_ends_key(key), false);
-	read_tuple(&testimony->tuple, sk);
-	set_peer(&testimony->owner, &id->owner, testimony->tuple.netns);
+		judge_harm(scratch->slot, sk_address, 0, other_ends_key(key), false);
 	testimony->outcome = id->outcome;
-	testimony->time_ns = record->time_ns;
-	testimony->unread_bytes = totals->unread_bytes;
-	testimony->bytes_received = totals->bytes_received;
 
 	struct testimony *earlier = map_find(testimonies, &key);
 

@@ -129,6 +129,16 @@ def _summary(fault: Fault, hosts: bool) -> str:
     return " ".join(filter(None, parts))
 
 
+def _detail(fault: Fault) -> str | None:
+    event = fault.example
+    if not event.detail:
+        return CAUSES[fault.cause].meaning if fault.cause in CAUSES else None
+    if event.comm or not event.netns:
+        return event.detail
+    # With no owner, nothing else says which namespace that is.
+    return event.detail.replace("this namespace", f"netns {event.netns_name or event.netns}")
+
+
 def check_for(cause: str, pid: int | None, address: str | None) -> str:
     """With the facts in place of the table's words in capitals."""
     check = CAUSES[cause].check.replace("/PID/", f"/{pid or 'PID'}/")
@@ -149,13 +159,12 @@ def _advice(fault: Fault) -> str:
 
 def problem_of(fault: Fault, follows: int | None, hosts: bool) -> Problem:
     """`hosts` says whether the events are of several."""
-    known = CAUSES.get(fault.cause or "")
     return Problem(
         cause=fault.cause,
         count=fault.count,
         **fault.fields,
         summary=_summary(fault, hosts),
-        detail=fault.example.detail or (known.meaning if known else None),
+        detail=_detail(fault),
         advice=_advice(fault),
         follows=follows,
         first_time=fault.first_time,

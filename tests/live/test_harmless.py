@@ -14,6 +14,7 @@ from tests.live.world import (
     PORT,
     SERVER,
     both_versions_natively,
+    eventually,
     failing_with,
     once,
     wait_until_blocked,
@@ -21,6 +22,7 @@ from tests.live.world import (
 
 pytestmark = once
 SECOND_ADDRESS = "192.0.2.3"
+AT_ONCE_S = 0.1
 CLOSE_NOTIFY = bytes(24)
 
 
@@ -182,6 +184,14 @@ def try_each(addresses, pause_s=0, timeout_s=None, port=PORT):
     return None
 
 
+def time_a_fallback():
+    began = time.monotonic()
+    assert try_each([SERVER[6], SERVER[4]]) == SERVER[4]
+    took = time.monotonic() - began
+    time.sleep(AT_ONCE_S)  # so that no reject is folded
+    return took
+
+
 def race(loser, winner):
     """As Happy Eyeballs does."""
     with socket.socket(socket.AF_INET6) as first:
@@ -193,9 +203,9 @@ def race(loser, winner):
 
 def test_a_client_falls_back_to_ipv4(world):
     world.server.listen(SERVER[4], PORT)
-    world.client.call(try_each, [SERVER[4]])  # a guest is slow the first time
-    assert world.client.call(try_each, [SERVER[6], SERVER[4]]) == SERVER[4]
-    assert marks(world, ("connect", "reject")) == ["fallback"] * 2
+    eventually(lambda: world.client.call(time_a_fallback) < AT_ONCE_S)  # a guest can be slower
+    last = {event.event: event for event in world.outcomes() if not event.ok}
+    assert [last[kind].harmless for kind in ("connect", "reject")] == ["fallback"] * 2
 
 
 @pytest.mark.native
@@ -233,7 +243,7 @@ def test_so_is_a_port_that_is_reached(world, how_not):
         world.client.call(try_each, [SERVER[6]])
         other.call(try_each, [SERVER[4]])
     else:
-        world.client.call(try_each, [SERVER[6], SERVER[4]], 0.1 * (how_not == "later"))
+        world.client.call(try_each, [SERVER[6], SERVER[4]], 0.2 * (how_not == "later"))
     assert marks(world, ("connect", "reject")) == [None] * 2
 
 

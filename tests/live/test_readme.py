@@ -56,6 +56,13 @@ def test_demo():
         assert words in shown and words in README
 
 
+def test_why(net, start):
+    why = start(COMMANDS["why"])
+    traffic(net)
+    shown = why.wait(status=3)
+    assert shown.startswith("2 problems") and f"client (pid {net.client.pid})" in shown
+
+
 def test_port(net, start):
     tracer = start(COMMANDS["--port"])
     traffic(net)

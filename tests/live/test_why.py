@@ -104,13 +104,12 @@ def fall_back_often(port, times):
 @pytest.mark.whole_matrix
 def test_conntrack_and_memory_are_nearly_full(net, program, conntrack_limit):
     net.far.firewall("input", "ct state new counter")
-    _, server = net.pair()
-    for _ in range(8):
-        net.client.connect(SERVER[4], PORT)
+    net.server.listen(SERVER[4], PORT)
+    for _ in range(9):
+        net.client.call(traffic.write_until_timed_out, net.client.connect(SERVER[4], PORT))
     conntrack_limit.write_text("10")
-    net.server.call(traffic.write_until_timed_out, server)
     limits = Path("/proc/sys/net/ipv4/tcp_mem")
-    before, pages = limits.read_text(), int(Path("/proc/net/sockstat").read_text().split()[13])
+    before, pages = limits.read_text(), int(Path("/proc/net/sockstat").read_text().split()[13]) // 2
     try:
         limits.write_text(f"{pages} {pages} {pages * 100}")
         found = {row["cause"]: row for row in stopped(program.json("why", "--duration", "1h"))}

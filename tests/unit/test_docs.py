@@ -38,7 +38,7 @@ def test_the_table_of_what_runs_where_is_up_to_date():
 def test_the_readme_suite_runs_every_command_in_the_readme():
     assert len(COMMANDS) == len(LINES)
     tested = {"demo", "--port", "--pid", "latency", "top", "record", "timeline", "serve", "doctor"}
-    assert COMMANDS.keys() == {*tested, "sockets"}
+    assert COMMANDS.keys() == {*tested, "sockets", "why"}
 
 
 def test_links_lead_somewhere():
