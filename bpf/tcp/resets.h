@@ -111,15 +111,20 @@ INLINE bool lost_nothing_either(struct sock *sk, const struct outcome *outcome,
 INLINE bool was_reset_idle(struct sock *sk, const struct outcome *outcome, const struct totals *totals,
 			   bool peer_is_here, bool tls)
 {
-	bool has_closed = outcome->evidence & EVIDENCE(ORPHANED);
+	bool has_closed = outcome->evidence & EVIDENCE(ORPHANED), got_fin = has_flag(sk, SOCK_DONE);
 
-	if (tls && is_tls_goodbye(totals->unacked_bytes) && (has_closed || has_flag(sk, SOCK_DONE)))
-		return true;
-	/* After a shutdown and then a close, late data looks like a reset. */
-	if (tls && has_closed && !totals->unacked_bytes && is_lately(READ(TCP_SOCK(sk)->lsndtime)))
-		return true;
-	if (peer_is_here) /* and sent no reset, so something on the way did */
+	if (totals->unacked_bytes) {
+		if (tls && is_tls_goodbye(totals->unacked_bytes) && (got_fin || fin_queued(outcome->old_state)))
+			return true;
+	} else if (has_closed && got_fin) {
+		return true; /* the other end closed so long ago that its kernel has forgotten it */
+	} else if (has_closed && tls && is_lately(READ(TCP_SOCK(sk)->lsndtime))) {
+		return true; /* after a shutdown and then a close, late data looks like a reset */
+	} else if (peer_is_here) {
+		/* It has sent no reset, so something on the way did. That is not sure with data in flight:
+		 * a socket answers that with a reset just before it leaves its testimony. */
 		return false;
+	}
 	if (outcome->role == ROLE_SERVER)
 		return client_was_served(sk, totals, tls);
 	return has_closed && !totals->unacked_bytes && totals->bytes_received &&

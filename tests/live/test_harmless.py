@@ -1,5 +1,6 @@
 """Failures that need nobody are marked so at both ends, and their look-alikes are not."""
 
+import errno
 import socket
 import time
 from contextlib import suppress
@@ -8,12 +9,14 @@ import pytest
 
 from tests.live import traffic
 from tests.live.actors import connect
+from tests.live.peer import HERE, PEER, Peer
 from tests.live.traffic import ANSWER, REQUEST, ask, exchange
 from tests.live.world import (
     NO_LINGER,
     PORT,
     SERVER,
     both_versions_natively,
+    close_alone,
     eventually,
     failing_with,
     once,
@@ -144,6 +147,40 @@ def test_a_client_that_still_reads_has_lost_the_rest_of_its_answer(world):
     with failing_with("ECONNRESET"):
         world.client.result()
     assert world.find("close", role="client").harmless is None
+
+
+@pytest.mark.native
+def test_a_pool_closes_what_its_server_has_long_forgotten(world):
+    world.far.sysctl("ipv4/tcp_max_tw_buckets", 0)
+    client, server = world.pair()
+    exchange(client, server)
+    close_alone(server)
+    client.close()
+    assert world.find("close", role="client", cause="peer_reset").harmless == "deliberate_reset"
+    assert world.far.counter("TcpOutRsts") == 1
+
+
+@pytest.mark.native
+def test_a_check_from_another_host(world):
+    with Peer(world.near, 4) as peer:
+        listener = world.client.listen(HERE[4], PORT)
+        peer.connect(PORT)
+        connection = listener.take()
+        peer.abort()
+        with failing_with("ECONNRESET"):
+            connection.recv(1)
+    assert world.find("close", ok=False).harmless == "deliberate_reset"
+
+
+@pytest.mark.native
+def test_but_not_a_reset_from_a_server_there(world):
+    with Peer(world.near, 4) as peer:
+        client = world.client.start_connect(PEER[4], PORT)
+        peer.await_syn()
+        peer.accept()
+        peer.abort()
+        assert world.find("close", cause="peer_reset").harmless is None
+    assert client.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNRESET
 
 
 def knock(address, port):

@@ -135,7 +135,7 @@ def test_enter_opens_a_rows_events_within_the_filters(net, terminal):
     terminal.showing("events of comm client, port 82", "no_listener x3", "the newest on top")
     net.client.call(loads.knock, SERVER[4], [82])
     net.client.call(loads.knock, SERVER[6], [81, 82, 82])
-    screen = terminal.showing("5 events", f"-> [{SERVER[6]}]:82", "x2", "nothing listens on [")
+    screen = terminal.showing("5 events", f"-> [{SERVER[6]}]:82", "x5", "nothing listens on [")
     assert SERVER[4] not in screen and ":81" not in screen
     terminal.tmux("send-keys", "Escape")
     terminal.showing("sorted by count", "26 failed")
