@@ -30,9 +30,10 @@ class Faults:
     def all(self) -> list[Fault]:
         faults = self._faults
         counted = {each: f for f in faults.values() if f.has_counts for each in f.services}
+        ruled = {each: f for f in faults.values() if f.fields["rule"] for each in f.services}
         for key, fault in list(faults.items()):
-            if at_server := _counted_at_server(fault, counted):
-                at_server.take_clients(faults.pop(key))
+            if fuller := _counted_at_server(fault, counted) or _with_its_rule(fault, ruled):
+                fuller.take_clients(faults.pop(key))
         # Each rule is a thing to mend, however few it has hit.
         self._shorten(key for key, fault in faults.items() if not fault.fields["rule"])
         return list(faults.values())
@@ -61,3 +62,9 @@ def _counted_at_server(fault: Fault, counted: Mapping[Endpoint, Fault]) -> Fault
     (address, port), *others = fault.services
     listeners = (counted.get((each, port)) for each in (address, "0.0.0.0", "::"))
     return None if others or fault.has_counts else next(filter(None, listeners), None)
+
+
+def _with_its_rule(fault: Fault, ruled: Mapping[Endpoint, Fault]) -> Fault | None:
+    """A row of the open sockets has a firewall's drop, but never the rule."""
+    found = ruled.get(next(iter(fault.services))) if fault.example.event == "socket" else None
+    return found if found and found is not fault and found.cause == fault.cause else None

@@ -16,6 +16,8 @@ _USUAL_NULLS = (
     b',"peer_pid":null,"peer_comm":null,"peer_netns":null,"peer_cause":null'
     b',"drop_reason":null,"drop_netns":null,"drop_hook":null,"drop_device":null,"rule":null',
     b',"nat_addr":null,"nat_port":null,"snat_addr":null,"snat_port":null',
+    b',"harmless":null,"container_name":null,"pod":null,"pod_namespace":null',
+    b',"unit":null,"netns_name":null',
 )
 
 

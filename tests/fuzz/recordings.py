@@ -17,16 +17,19 @@ import atheris
 
 with atheris.instrument_imports(include=["cmtrace"]):
     from cmtrace.errors import CmtraceError
+    from cmtrace.diagnosis import report
+    from cmtrace.diagnosis.diagnosis import Diagnosis
     from cmtrace.events import KINDS
     from cmtrace.host.output import Output
     from cmtrace.model.filters import parse_filters
     from cmtrace.recording.replay import Replay
+    from cmtrace.views.ladder_text import TextLadders
     from cmtrace.views.latency import Latency
     from cmtrace.views.perfetto import Perfetto
     from cmtrace.views.stream import CsvStream, JsonStream, TextStream
     from cmtrace.views.summary import Summary
     from cmtrace.views.tables import GROUPABLE, Layout, Tables
-    from cmtrace.views.timeline import JsonLadders, TextLadders, Timeline
+    from cmtrace.views.timeline import JsonLadders, Timeline
     from cmtrace.views.times import TIME_FORMATS, Times
 
 from tests.fuzz.running import fuzz
@@ -45,6 +48,7 @@ VIEWS = [
     lambda: Timeline(TextLadders(OUTPUT, True), [], live=False, several_clocks=False),
     lambda: Timeline(JsonLadders(OUTPUT), [], live=False, several_clocks=True),
     lambda: Timeline(Perfetto(OUTPUT), [], live=False, several_clocks=False),
+    lambda: Diagnosis(lambda found: report.write(found, OUTPUT, "text", None, None)),
 ]
 FILTERS = [{}, {}, {"pid": 187}, {"addr": "192.0.2.0/24", "problems": True}]
 WORDS = [b"\x1f\x8b\x08\0", b'{"event":"', b'{"format":"cmtrace","version":1', b"\0" * 32, b"null"]

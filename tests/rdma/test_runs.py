@@ -28,7 +28,7 @@ def test_the_command_shows_a_failure_in_words(port):
 
     assert result.returncode == subprocess.run(client, timeout=60).returncode != 0
     [line] = [line for line in result.stdout.splitlines() if " connect " in line]
-    assert re.search(rf"rping .* {HERE}:{port} +REJ 8 no_listener$", line)
+    assert re.search(rf"rping .* {HERE}:{port} +REJ 8 no_listener \[rdma\]$", line)
 
 
 def test_pid_follows_what_is_older_than_the_tracer(trace, spawn, new_id, port):
