@@ -16,9 +16,9 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["cmtrace"]):
-    from cmtrace.errors import CmtraceError
     from cmtrace.diagnosis import report
     from cmtrace.diagnosis.diagnosis import Diagnosis
+    from cmtrace.errors import CmtraceError
     from cmtrace.events import KINDS
     from cmtrace.host.output import Output
     from cmtrace.model.filters import parse_filters

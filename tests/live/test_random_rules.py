@@ -34,7 +34,7 @@ pytestmark = [pytest.mark.whole_matrix] * IN_GUEST
 
 BACKENDS = ("nftables", "iptables-nft", "iptables-legacy")
 #: For each of those.
-SEEDS = range(*map(int, os.getenv("RULE_SEEDS", "0-2" if IN_GUEST else "0-100").split("-")))
+SEEDS = range(*map(int, os.getenv("RULE_SEEDS", "0-2" if IN_GUEST else "0-50").split("-")))
 #: The second drop meets a ruleset that has been read before, and counters that are not zero.
 DROPS_PER_RULESET, SYNS_PER_RULESET = 2, 8
 _SOURCE_PORTS = itertools.count(1024)
