@@ -24,8 +24,10 @@ def _heading(report: Report) -> str:
     warnings = sum(problem.warning for problem in report.problems)
     counts = {"problem": len(report.problems) - warnings, "warning": warnings}
     found = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
-    sockets = f" and {plural(report.open_sockets, 'open socket')}" * bool(report.open_sockets)
-    return f"{found or 'No problem'}, in {roughly(report.lasted_ns)}{sockets}"
+    sockets = [plural(report.open_sockets, "open socket")] * bool(report.open_sockets)
+    # A recording may hold one moment, or no event at all.
+    extent = [roughly(report.lasted_ns)] * bool(report.lasted_ns) + sockets
+    return f"{found or 'No problem'}, in {' and '.join(extent) or 'what was recorded'}"
 
 
 def _harmless(report: Report) -> str:
@@ -80,7 +82,7 @@ def write(
     """`if_idle` is said if no connection was tried or taken."""
     problems, closing = report.problems[:limit], _closing(report, if_idle)
     if more := len(report.problems) - len(problems):
-        closing.insert(0, f"{more:,} more are not listed: raise --limit.")
+        closing.insert(0, f"Not listed: {more:,} more. Raise --limit.")
     if form == "text":
         text, indent = _Text(output), " " * (len(str(len(problems))) + 2)
         entries = [text.entry(n, problem, indent) for n, problem in enumerate(problems, 1)]

@@ -152,6 +152,8 @@ def test_the_command_and_its_status(tmp_path):
     said = program.cmtrace("why", "-r", healthy).stdout
     assert said.startswith("No problem") and "Not seen: 4 events that found no room" in said
     assert program.rows("why", "-r", healthy) == []
+    quiet = recording(tmp_path / "quiet.jsonl", [])
+    assert program.cmtrace("why", "-r", quiet).stdout.startswith("No problem, in what was recorded")
 
     hostile = failure("connect", "no_listener", comm="=\x1b[2J", detail="漢字 " * 60 + "\x07")
     sick = recording(tmp_path / "sick.jsonl", [hostile, failure("close", "peer_reset", 1, WEB)])
