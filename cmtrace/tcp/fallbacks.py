@@ -5,21 +5,21 @@ read, so its batch waits a moment, which keeps the events in order.
 """
 
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from cmtrace.events import NS_PER_S, Event
 from cmtrace.host.clock import kernel_ns
 from cmtrace.loader.btf import Btf
 from cmtrace.model.addresses import address_text
+from cmtrace.model.memo import Memo
 from cmtrace.session.session import Session
 
 FALLBACK = "fallback"
 _OF_ATTEMPTS = ("connect", "reject", "message")
 _MS, _STEP_S = 1_000_000, 0.005
 #: How long the failures that were judged one by one stand for those that were only counted.
-_PRECEDENT_NS, _MOST_PRECEDENTS = 3 * NS_PER_S, 4096
+_PRECEDENT_NS = 3 * NS_PER_S
 
 
 def _is_ipv6(address: Any) -> bool:
@@ -33,16 +33,14 @@ class Fallbacks:
         limits = types.constants("fallback")
         self._at_once_ns, self._in_all_ns = limits["AT_ONCE_MS"] * _MS, limits["IN_ALL_MS"] * _MS
         #: When a failure of each sort was last judged to be a fallback, and when not.
-        self._judged_ns: Counter[tuple[object, ...]] = Counter()
+        self._judged_ns: Memo[Hashable, dict[bool, int]] = Memo(lambda _: {True: 0, False: 0})
 
     def mark(self, events: Iterable[Event]) -> None:
-        if len(self._judged_ns) > _MOST_PRECEDENTS:  # as in a scan
-            self._judged_ns.clear()
         for event in [e for e in events if not e.ok and e.event in _OF_ATTEMPTS]:
             if key := int(event.flow or "0", 16) or event.conn:
                 fell_back, now = self._await_verdict(event, key), kernel_ns()
                 for port in (event.port, None):
-                    self._judged_ns[event.event, event.cause, port, fell_back] = now
+                    self._judged_ns[event.event, event.cause, port][fell_back] = now
             else:
                 fell_back = self._has_precedent(event)
             if fell_back:
@@ -50,8 +48,8 @@ class Fallbacks:
 
     def _has_precedent(self, counted: Event) -> bool:
         """Whether all like it that were lately judged were fallbacks."""
-        sort, since_ns = (counted.event, counted.cause, counted.port), kernel_ns() - _PRECEDENT_NS
-        return self._judged_ns[(*sort, True)] > since_ns > self._judged_ns[(*sort, False)]
+        judged = self._judged_ns.get((counted.event, counted.cause, counted.port))
+        return judged is not None and judged[True] > kernel_ns() - _PRECEDENT_NS > judged[False]
 
     def _await_verdict(self, event: Event, key: int) -> bool:
         while True:
