@@ -84,6 +84,16 @@ class _RdmaFields(_PhaseFields, kw_only=True):
     cm_state: str | None = None
     reject_reason: int | None = None
     reject_name: str | None = None
+    via: Annotated[str | None, Added(2)] = None
+    device_port: Annotated[int | None, Added(2)] = None
+    gid_index: Annotated[int | None, Added(2)] = None
+    gid_type: Annotated[str | None, Added(2)] = None
+    qp_type: Annotated[str | None, Added(2)] = None
+    caller_pid: Annotated[int | None, Added(2)] = None
+    caller_comm: Annotated[str | None, Added(2)] = None
+    create_qp_ns: Annotated[int | None, Added(2)] = None
+    modify_qp_ns: Annotated[int | None, Added(2)] = None
+    disconnect_ns: Annotated[int | None, Added(2)] = None
 
 
 class _Keywords(_RdmaFields, kw_only=True):

@@ -15,7 +15,8 @@ from tests.guest import debian
 _BCC = ["base-files", "coreutils", "dash", "libc-bin", "python3", "python3-bpfcc"]
 _TOOLS = """
     base-passwd bash busybox-static conntrack grep ibverbs-providers iproute2 ipset iptables
-    ipvsadm kmod mount ncurses-base netbase nftables nginx rdmacm-utils util-linux
+    ipvsadm kmod libfabric-bin mount ncurses-base netbase nfs-kernel-server nftables nginx nvme-cli
+    perftest rdmacm-utils util-linux
 """
 _PYTHON_PACKAGES = """
     click msgspec prometheus-client pytest pytest-rerunfailures rich tabulate waitress
