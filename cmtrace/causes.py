@@ -44,9 +44,10 @@ _TABLE = [
     ("no_route", "tcp rdma", "ENETUNREACH EHOSTUNREACH",
      "this host has no usable route to the address",
      "Run `ip route get ADDRESS` in the process's namespace."),
-    ("ports_exhausted", "tcp", "EADDRNOTAVAIL EADDRINUSE",
+    ("ports_exhausted", "tcp rdma", "EADDRNOTAVAIL EADDRINUSE",
      "no local port was free",
-     "Count sockets with `ss -s`. Reuse connections, or widen net.ipv4.ip_local_port_range."),
+     "Count sockets with `ss -s`, or RDMA's ids with `rdma resource`. Reuse connections, or widen "
+     "net.ipv4.ip_local_port_range."),
     ("address_in_use", "tcp rdma", "EADDRINUSE EADDRNOTAVAIL",
      "another socket holds that address and port",
      "Find the holder with `ss -tanp`. A server that restarts needs SO_REUSEADDR to get past "
@@ -186,6 +187,39 @@ _TABLE = [
     ("rejected", "rdma", "ECONNREFUSED",
      "a connection manager refused for another reason",
      "Run `cmtrace explain rej NUMBER` with the event's reject reason."),
+    ("bad_gid", "rdma", "ENODATA EINVAL",
+     "the GID index is empty, or of the wrong family or type for the peer",
+     "List the GIDs with `ibv_devinfo -v`, and choose the same family and RoCE version at both "
+     "ends: NCCL_IB_GID_INDEX, UCX_IB_GID_INDEX or perftest's -x. Indexes differ between hosts."),
+    ("port_down", "rdma", "ENETDOWN",
+     "the RDMA port was down, or went down under the connection or the attempt",
+     "See its state in `rdma link`, and when it changed in `dmesg`. Check the interface, the cable "
+     "and the switch; InfiniBand also needs a subnet manager."),
+    ("address_removed", "rdma", "ENODEV",
+     "the local address, and so its GID, went away under the connection or the attempt",
+     "Watch `ip monitor address`, and read the log of the DHCP client or network manager. An "
+     "address that comes back may have another GID index."),
+    ("local_error", "rdma", "ETIMEDOUT",
+     "this host could not send the message, so the peer was never asked",
+     "Look at this host: the port in `rdma link`, its address in `ip address`, and the driver's "
+     "errors in `dmesg`."),
+    ("transport_error", "rdma", "",
+     "a kernel consumer gave the connection up after failed completions or a time-out",
+     "Give the first error in `dmesg` to `cmtrace explain`. Check that the peer and its port "
+     "stayed up, and look for loss in `rdma statistic` at both ends."),
+    ("slow_accept", "rdma", "ETIMEDOUT",
+     "the request arrived, and the application has not answered it",
+     "The network is fine. See whether the server is stopped, or what keeps it from its event "
+     "channel: /proc/PID/stack, or a profiler."),
+    ("resource_limit", "rdma", "ENOMEM EPERM",
+     "memory could not be registered, or a queue pair made",
+     "See 'Max locked memory' in /proc/PID/limits, and raise it: `ulimit -l`, LimitMEMLOCK, or "
+     "Docker's --ulimit memlock=-1. Else compare `rdma resource` with `ibv_devinfo -v` and the "
+     "cgroup's rdma.max."),
+    ("login_refused", "rdma", "EIO",
+     "the NVMe target refused the Fabrics Connect: an unknown NQN, or a host that is not allowed",
+     "Compare the NQN with what `nvme discover` lists, and /etc/nvme/hostnqn with the subsystem's "
+     "allowed_hosts on the target."),
 ]
 # fmt: on
 
