@@ -15,8 +15,8 @@ from cmtrace.model.text import shortened, wrapped
 def explain(what: tuple[str, ...]) -> None:
     """Explain an error message, or a word of cmtrace's.
 
-    It says what a message, cause, errno, state, or drop or reject reason means, and what to check.
-    Alone, it lists the causes.
+    It says what a message, cause, errno, state, drop or reject reason, or RDMA completion status
+    means, and what to check. Alone, it lists the causes.
 
     \b
     Examples:
@@ -25,6 +25,8 @@ def explain(what: tuple[str, ...]) -> None:
       cmtrace explain ECONNREFUSED
       cmtrace explain IP_INHDR
       cmtrace explain rej 28
+      cmtrace explain wc 12
+      cmtrace explain "Failed to modify QP to RTR"
     """
     from difflib import get_close_matches
 
@@ -40,7 +42,10 @@ def explain(what: tuple[str, ...]) -> None:
         close = get_close_matches(asked.lower(), [*CAUSES, *HARMLESS], n=1)
         close = close or get_close_matches(asked.upper().removeprefix(PREFIX), DROPS, n=1)
         hint = f"did you mean {close[0]}?" if close else "`cmtrace explain` lists the causes"
-        known = "a cause, errno, state, drop or reject reason, or a message that cmtrace knows"
+        known = (
+            "a cause, errno, state, drop or reject reason, completion status, or a message that "
+            "cmtrace knows"
+        )
         raise BadValue(f"{shortened(asked)!r} is not {known}: {hint}")
     for index, entry in enumerate(entries):
         output.print("\n" * bool(index) + output.paint(entry.title, "bold"))

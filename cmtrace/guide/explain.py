@@ -1,4 +1,4 @@
-"""What `cmtrace explain` knows of causes, errnos, drop reasons, states and error messages."""
+"""What `cmtrace explain` knows of causes, errnos, drops, states, statuses and error messages."""
 
 import errno
 import os
@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from cmtrace import drops
 from cmtrace.causes import CAUSES, Cause
-from cmtrace.guide import messages
+from cmtrace.guide import messages, statuses
 from cmtrace.rdma import vocabulary
+from cmtrace.rdma.completions import STATUSES
 
 
 class Entry(NamedTuple):
@@ -48,10 +49,21 @@ HARMLESS = {
                         "the end of a health check",
     "fallback": "a connect failed, and the same process reached that port at another address at "
                 "once, as when it tries IPv6 and then IPv4",
-    "probe": "a connection or a bind that was made only to see whether it works",
+    "probe": "a connection, a bind or a call that was made only to see whether it works, as when "
+             "ib_send_cm_dreq gives EINVAL because the peer disconnected first",
 }
 # fmt: on
 _HARMLESS_CHECK = "Nothing needs doing. --harmless shows such events, and --no-harmless hides them."
+_UNSEEN_COMPLETIONS = Entry(
+    "What cmtrace sees of completions",
+    "hardware writes a user queue pair's completions straight to the process's memory, so no "
+    "event has their status",
+    "Trace both hosts from the job's start. A queue pair's connect has both QP numbers, both GIDs "
+    "and the GID's index and type: find the peer by them, and compare the ends. A stall or close "
+    "has port_down or address_removed if that happened on the traced host, and transport_error "
+    "if a kernel consumer (NVMe, NFS) gave up. `cmtrace sockets` lists queue pairs in the error "
+    "state.",
+)
 #: A pasted log may be long, and its start has the error.
 _LONGEST_MESSAGE = 4000
 
@@ -81,11 +93,12 @@ def lookup(word: str) -> list[Entry]:
 def lookup_message(pasted: str) -> list[Entry]:
     """What an error message, or a line of a log, says. Each entry comes once."""
     message = messages.normalised(pasted[:_LONGEST_MESSAGE])
-    if entries := lookup(message):
+    if entries := [*lookup(message), *_of_statuses(statuses.asked_for(message))]:
         return entries
     if unseen := messages.first_match(messages.UNSEEN, message):
         return _of_wording(unseen)
-    entries = _of_wording(messages.first_match(messages.WORDINGS, message))
+    entries = _of_rdma_message(message)
+    entries = entries or _of_wording(messages.first_match(messages.WORDINGS, message))
     # A program's own words are more exact than the errno that it gives with them.
     if not entries:
         entries = [entry for name in messages.errnos_in(message) for entry in _of_errno(name)]
@@ -102,6 +115,28 @@ def _of_wording(wording: messages.Wording | None) -> list[Entry]:
         return []
     causes = [_of_cause(CAUSES[name]) for name in wording.causes.split()]
     return [Entry(wording.title, wording.meaning, wording.check), *causes]
+
+
+def _of_rdma_message(message: str) -> list[Entry]:
+    """An errno in it comes first, without the causes that it has elsewhere."""
+    errnos = messages.errnos_in(message)
+    entries = []
+    if wording := messages.first_match(messages.RDMA, message):
+        causes = wording.causes.split()
+        causes.sort(key=lambda name: set(errnos).isdisjoint(CAUSES[name].errnos))
+        entries = _of_wording(wording._replace(causes=" ".join(causes)))
+    entries += _of_statuses(statuses.found_in(message))
+    if not entries:
+        return []
+    return [*(_of_errno(name)[0]._replace(check="") for name in errnos), *entries]
+
+
+def _of_statuses(numbers: list[int]) -> list[Entry]:
+    entries = []
+    for number in numbers:
+        name, text, meaning, check = STATUSES[number]
+        entries.append(Entry(f"{name} (RDMA completion status {number}: {text})", meaning, check))
+    return [*entries, _UNSEEN_COMPLETIONS] if entries else []
 
 
 def _of_rdma_word(name: str) -> list[Entry]:

@@ -72,6 +72,34 @@ WORDINGS = [
             "another part of the same program had closed it, often after a time-out",
             "Look for an earlier error in its log."),
 ]
+#: What RDMA's programs and the kernel say when set-up fails. Statuses of completions are apart.
+RDMA = [
+    Wording("RDMA memory or queues could not be had",
+            r"ibv_(reg_(dmabuf_)?mr|create_(qp|cq))\w*(\([^)]*\))? failed|rlimit_memlock"
+            r"|(couldn't|failed to|unable to) (allocate|register|create) (mr|qp)\b",
+            "RDMA locks its buffers and queues in memory, and the limit on that is often too low",
+            "Check the limit inside the job: a service, container or batch job has its own. With "
+            "'Bad address' or 'Invalid argument', suspect the buffer or the sizes instead; GPU "
+            "memory needs nvidia-peermem or DMA-BUF.",
+            "resource_limit"),
+    Wording("A queue pair could not be connected",
+            r"ibv_modify_qp(\([^)]*\))? failed|failed to modify qp.{0,20} to rt[rs]\b"
+            r"|failed to modify qp$",
+            "this host refused to change its state, most often to RTR, where the kernel looks up "
+            "the GID, the route and the peer's MAC address",
+            _TRACE, "bad_gid no_neighbor no_route port_down"),
+    Wording("An NVMe target refused the login",
+            r"connect invalid data parameter(, (subsys|host)nqn|$)"
+            r"|connect (by host \S+ )?for subsystem .{0,230}not allowed"
+            r"|connect request for invalid subsystem",
+            "the connection opened, and the target does not have the subsystem or allow the host",
+            "NVMe over TCP says the same, and has the same fix.", "login_refused"),
+    Wording("NVMe gave its connections up", r"(^|nvme\d+: )starting error recovery",
+            "a command timed out or a queue failed, so the host closes every queue and reconnects",
+            "The lines before it in `dmesg` say which. NVMe over TCP says the same: trace its "
+            "port for the cause.",
+            "transport_error port_down address_removed"),
+]
 #: These say little, so they are explained only if the message has nothing more exact.
 VAGUE = [
     Wording("HTTP 502, Bad Gateway", r"(?<![\w.:/-])502(?![\w/-]|[.:]\d)|bad gateway",
