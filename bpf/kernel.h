@@ -7,6 +7,7 @@
 
 #include <linux/cgroup.h>
 #include <linux/fdtable.h>
+#include <linux/nsproxy.h>
 #include <linux/pid_namespace.h>
 #include <linux/sched/signal.h>
 #include <net/net_namespace.h>
@@ -29,8 +30,14 @@ struct ns_common { u32 inum; };
 struct pid_namespace { struct ns_common ns; };
 struct upid { int nr; struct pid_namespace *ns; };
 struct pid { u32 level; struct upid numbers[1]; };
-struct cred { kuid_t uid; };
-struct signal_struct { atomic_t live; void *oom_mm; };
+struct user_namespace { int level; };
+typedef struct { u64 val; } kernel_cap_t;
+struct cred { kuid_t uid; kernel_cap_t cap_effective; struct user_namespace *user_ns; };
+struct rlimit { unsigned long rlim_cur; unsigned long rlim_max; };
+struct signal_struct { atomic_t live; void *oom_mm; struct rlimit rlim[16]; };
+typedef struct { s64 counter; } atomic64_t;
+struct mm_struct { atomic64_t pinned_vm; };
+struct nsproxy { struct net *net_ns; };
 struct sched_info { u64 run_delay; };
 
 struct kernfs_node { u64 id; const char *name; };
@@ -58,6 +65,8 @@ struct task_struct {
 	struct pid *thread_pid;
 	const struct cred *real_cred;
 	struct signal_struct *signal;
+	struct mm_struct *mm;
+	struct nsproxy *nsproxy;
 	struct css_set *cgroups;
 	struct files_struct *files;
 	struct sched_info sched_info;

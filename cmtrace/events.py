@@ -88,6 +88,7 @@ class _RdmaFields(_PhaseFields, kw_only=True):
     device_port: Annotated[int | None, Added(2)] = None
     gid_index: Annotated[int | None, Added(2)] = None
     gid_type: Annotated[str | None, Added(2)] = None
+    remote_lid: Annotated[int | None, Added(2)] = None
     qp_type: Annotated[str | None, Added(2)] = None
     caller_pid: Annotated[int | None, Added(2)] = None
     caller_comm: Annotated[str | None, Added(2)] = None

@@ -10,6 +10,8 @@ struct call_key {
 struct open_call {
 	u64 object;
 	u64 hidden; /* calls of the same function within this one, whose returns come first */
+	u64 more[2]; /* further arguments */
+	u64 began_ns;
 };
 
 /* A kretprobe does not see the arguments. */
@@ -20,15 +22,20 @@ INLINE struct call_key this_call(enum site site)
 	return (struct call_key){ bpf_get_current_pid_tgid(), site };
 }
 
-INLINE void open_call(enum site site, void *object)
+INLINE void open_call_with(enum site site, void *object, u64 second, u64 third)
 {
 	struct call_key key = this_call(site);
-	struct open_call call = { (u64)object, 0 };
+	struct open_call call = { (u64)object, 0, { second, third }, bpf_ktime_get_ns() };
 
 	if (map_find(rdma_calls, &key)) /* the thread's last such call returned unseen */
 		COUNT(gaps);
 	if (map_store(rdma_calls, &key, &call, BPF_ANY))
 		COUNT_FULL(CALLS);
+}
+
+INLINE void open_call(enum site site, void *object)
+{
+	open_call_with(site, object, 0, 0);
 }
 
 INLINE void hide_call(enum site site)
@@ -41,7 +48,7 @@ INLINE void hide_call(enum site site)
 }
 
 /* Gives the call's object, or NULL if its entry was hidden or not seen. */
-INLINE void *close_call(enum site site)
+INLINE void *close_call_into(enum site site, struct open_call *copy)
 {
 	struct call_key key = this_call(site);
 	struct open_call *call = map_find(rdma_calls, &key);
@@ -52,11 +59,16 @@ INLINE void *close_call(enum site site)
 		call->hidden--;
 		return NULL;
 	}
-
-	void *object = (void *)call->object;
-
+	*copy = *call;
 	map_delete(rdma_calls, &key);
-	return object;
+	return (void *)copy->object;
+}
+
+INLINE void *close_call(enum site site)
+{
+	struct open_call call;
+
+	return close_call_into(site, &call);
 }
 
 INLINE void record_cm_id(enum site site, struct ib_cm_id *cm_id, bool returned, int status)

@@ -2,33 +2,16 @@
 #pragma once
 #include "calls.h"
 
-#define MAX_ERRNO 4095
-
-INLINE void describe_owner(struct id_facts *facts, struct rdma_id_private *id)
-{
-	struct task_struct *task = READ(id->res.task);
-	struct owner owner = {}; /* on the stack, as Linux 6.1 takes no map key from a ring */
-
-	if (task)
-		task_owner(&owner, task, cgroup_of(task));
-	else
-		kernel_owner(&owner, READ(id->res.kern_name));
-	facts->owner = owner;
-	facts->run_delay_ns = task ? run_delay_ns(task) : -1;
-}
-
 INLINE void describe_route(struct id_facts *facts, struct rdma_route *route)
 {
 	struct net *net = READ(route->addr.dev_addr.net);
-	const struct ib_gid_attr *gid = READ(route->addr.dev_addr.sgid_attr);
-	struct net_device___named *netdev = gid ? READ(gid->ndev) : NULL;
 	struct sa_path_rec *path = READ(route->path_rec);
 
 	facts->netns = netns_number(net);
 	READ_INTO(facts->local, route->addr.src_addr);
 	READ_INTO(facts->remote, route->addr.dst_addr);
-	if (netdev)
-		READ_INTO(facts->netdev, netdev->name);
+	facts->ifindex = READ(route->addr.dev_addr.bound_dev_if);
+	describe_gid(&facts->source, READ(route->addr.dev_addr.sgid_attr));
 	if (path) {
 		READ_INTO(facts->lgid, path->sgid);
 		READ_INTO(facts->rgid, path->dgid);
@@ -47,15 +30,20 @@ INLINE struct hook_record *begin_id_record(enum site site, struct rdma_id_privat
 	struct id_facts *facts = &record->of.id;
 	struct ib_device *device = READ(id->id.device);
 	struct ib_cm_id *cm_id = READ(id->cm_id.ib);
+	struct task_struct *task = READ(id->res.task);
 
-	record->id_address = (u64)id;
+	record->facts = FACTS_ID;
+	record->address = (u64)id;
+	record->port_number = READ(id->id.port_num);
+	facts->run_delay_ns = task ? run_delay_ns(task) : -1;
+	facts->qp_type = READ(id->id.qp_type);
 	facts->serial = READ(id->seq_num);
 	facts->state = READ(id->state);
 	facts->backlog = READ(id->backlog);
 	facts->qpn = READ(id->qp_num);
 	facts->port_space = READ(id->id.ps);
 	facts->has_port = READ(id->bind_list) != NULL;
-	describe_owner(facts, id);
+	describe_owner(&facts->owner, &id->res);
 	describe_route(facts, &id->id.route);
 	describe_device(record, device);
 	/* On an iWARP device the same union holds an iw_cm_id. */
@@ -102,10 +90,26 @@ INLINE void on_id_return(enum site site, int status)
 	record_id(site, close_call(site), true, status);
 }
 
-INLINE void on_id_created(u64 result)
+INLINE void describe_caller(struct hook_record *record)
 {
-	if (result < (u64)-MAX_ERRNO)
-		record_id(AT_id_created, (void *)result, false, 0);
+	u32 pid = visible_pid(running_task());
+
+	describe_task(&record->caller, running_task());
+	record->caller_followed = filtering(FILTER_PID) && map_find(followed, &pid);
+}
+
+INLINE void on_id_created(u64 result, bool by_kernel)
+{
+	struct rdma_id_private *id = error_of(result) ? NULL : (void *)result;
+	struct hook_record *record = begin_id_record(AT_id_created, id, 0);
+
+	if (!record)
+		return;
+	if (by_kernel) {
+		record->context = (u64)READ(id->id.context);
+		describe_caller(record);
+	}
+	end_record(record);
 }
 
 INLINE void record_event(enum site site, struct rdma_id_private *id, struct rdma_cm_event *event,

@@ -4,7 +4,8 @@
 #include "../owners.h"
 #include "kernel.h"
 
-/* The hook that made a record: AT_, and then the name of its tracepoint or function. */
+/* The hook that made a record: AT_, and then the name of its tracepoint or function, or what
+ * several of those show. */
 enum site {
 	AT_mad_sent,
 	AT_mad_received,
@@ -39,8 +40,43 @@ enum site {
 	AT_cm_event_handler,
 	AT_cm_event_done,
 	AT_cm_id_destroy,
+
+	AT_qp_created,
+	AT_qp_modified,
+	AT_ib_destroy_qp_user,
+	AT_ib_uverbs_qp_event_handler,
+	AT_memory_pinned,
+	AT_do_exit,
+
+	AT_ib_dispatch_event,
+	AT_del_gid,
+	AT_add_modify_gid,
+
+	AT_xprt_setup_rdma,
+	AT_rpcrdma_xprt_connect,
+	AT_xprt_rdma_timer,
+	AT_xprt_force_disconnect,
+	AT_ib_wc_status_msg,
+	AT_nvme_rdma_timeout,
+	AT_nvme_rdma_error_recovery_work,
+	AT_nvmet_fatal_error_handler,
+	AT_nvmf_connect,
+	AT_nvmet_alloc_ctrl,
 };
 EXPORT(enum, site);
+
+/* Which member of a record's union is filled in. */
+enum facts { FACTS_NONE, FACTS_MAD, FACTS_ID, FACTS_QP, FACTS_RESOURCE, FACTS_GID, FACTS_LOGIN };
+EXPORT(enum, facts);
+
+/* An entry of a port's GID table. */
+struct gid_facts {
+	u8 known;
+	u8 type;
+	u16 index;
+	u8 gid[16];
+	char netdev[16];
+};
 
 /* What is read of an ib_cm_id. The handler is 0 if the hook saw no such id. */
 struct cm_facts {
@@ -60,32 +96,76 @@ struct id_facts {
 	u32 backlog;
 	u32 qpn;
 	u32 remote_qpn;
+	u32 ifindex;
 	u16 port_space;
 	u16 pkey;
+	u8 qp_type;
 	u8 has_port; /* an id that a listener made has none of its own */
 	u8 local[24]; /* a sockaddr, as far as the end of an IPv6 address */
 	u8 remote[24];
 	u8 lgid[16];
 	u8 rgid[16];
-	char netdev[16];
+	struct gid_facts source;
+};
+
+/* What is read of a queue pair, and of the change that was asked of it. */
+struct qp_facts {
+	struct owner owner;
+	u64 elapsed_ns;
+	u32 netns;
+	u32 qpn;
+	u32 remote_qpn;
+	u16 remote_lid;
+	u8 type;
+	u8 state;
+	u8 has_peer;
+	u8 has_grh; /* within an InfiniBand subnet, a peer needs only a LID and no GID */
+	u8 gid_index;
+	u8 rgid[16];
+	struct gid_facts source;
+};
+
+/* What a process asked for, and what it may have. */
+struct resource_facts {
+	struct owner owner;
+	u64 size;
+	u64 pinned_pages;
+	u64 lock_limit; /* all ones if none applies */
+	u32 netns;
+	u32 send_requests;
+	u32 receive_requests;
+};
+
+/* A refusal of NVMe's Fabrics Connect. */
+struct login_facts {
+	u32 serial; /* on a target, that of the queue's id */
+	char nqn[224];
 };
 
 struct hook_record {
 	u64 time_ns;
-	u64 number; /* the connection's `conn`, if this is its first record */
-	u64 id_address;
+	u64 number;  /* the connection's `conn`, if this is its first record */
+	u64 address; /* of the id, if the hook saw one */
+	u64 context; /* of the object for which a kernel consumer makes its ids */
+	struct owner caller; /* the process in which a kernel consumer is running */
 	struct cm_facts cm;
 	s32 status;
+	u32 thread;
 	u8 site;
+	u8 facts;
 	u8 returned;
 	u8 enabled;
-	u8 has_mad;
+	u8 caller_followed; /* by --pid */
 	u8 event;
 	u8 retries;
 	u8 port_number;
 	char device[64];
 	union {
 		struct id_facts id;
+		struct qp_facts qp;
+		struct resource_facts resource;
+		struct gid_facts gid;
+		struct login_facts login;
 		u8 mad[256];
 	} of;
 };
@@ -108,6 +188,7 @@ INLINE struct hook_record *begin_record(enum site site, int status)
 	record->time_ns = bpf_ktime_get_ns();
 	record->number = next_conn_number();
 	record->enabled = tracing_at(state, record->time_ns);
+	record->thread = bpf_get_current_pid_tgid();
 	record->site = site;
 	record->status = status;
 	return record;
@@ -116,6 +197,66 @@ INLINE struct hook_record *begin_record(enum site site, int status)
 INLINE void end_record(struct hook_record *record)
 {
 	bpf_ringbuf_submit(record, wake_flag(MAP(rdma_ring)));
+}
+
+INLINE void record_plainly(enum site site, bool returned, int status)
+{
+	struct hook_record *record = begin_record(site, status);
+
+	if (!record)
+		return;
+	record->returned = returned;
+	end_record(record);
+}
+
+/* A function that gives a pointer fails by giving a negative errno in its place. */
+INLINE int error_of(u64 result)
+{
+	return result >= (u64)-MAX_ERRNO ? (int)result : 0;
+}
+
+INLINE void describe_task(struct owner *to, struct task_struct *task)
+{
+	struct owner owner = {}; /* on the stack, as Linux 6.1 takes no map key from a ring */
+
+	task_owner(&owner, task, cgroup_of(task));
+	*to = owner;
+}
+
+INLINE void describe_owner(struct owner *to, struct rdma_restrack_entry *resource)
+{
+	struct task_struct *task = READ(resource->task);
+	struct owner owner;
+
+	if (task) {
+		describe_task(to, task);
+		return;
+	}
+	kernel_owner(&owner, READ(resource->kern_name));
+	*to = owner;
+}
+
+/* 0 for a process that is exiting. */
+INLINE u32 running_netns(void)
+{
+	struct nsproxy *namespaces = READ(running_task()->nsproxy);
+
+	return netns_number(READ(namespaces->net_ns));
+}
+
+INLINE void describe_gid(struct gid_facts *facts, const struct ib_gid_attr *entry)
+{
+	if (!entry)
+		return;
+
+	struct net_device___named *netdev = READ(entry->ndev);
+
+	facts->known = true;
+	facts->type = READ(entry->gid_type);
+	facts->index = READ(entry->index);
+	READ_INTO(facts->gid, entry->gid);
+	if (netdev)
+		READ_INTO(facts->netdev, netdev->name);
 }
 
 INLINE void describe_device(struct hook_record *record, struct ib_device *device)

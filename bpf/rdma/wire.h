@@ -15,7 +15,7 @@ INLINE void record_mad(enum site site, struct ib_mad_hdr *mad, struct ib_device 
 	describe_device(record, device);
 	record->port_number = port;
 	record->retries = retries;
-	record->has_mad = true;
+	record->facts = FACTS_MAD;
 	bpf_probe_read_kernel(record->of.mad, sizeof(record->of.mad), mad);
 	end_record(record);
 }

@@ -38,7 +38,9 @@ def latency(by: Sequence[str], sort: str | None, limit: int | None, **shared: An
     """
     from cmtrace.views.latency import SORTS, Latency
 
-    request, by = parse_request(shared, ("connect", "accept")), parse_by(by)
+    # A recording has the time of RDMA's disconnect in its close. Live, TCP's closes would cost.
+    kinds = ("connect", "accept", "close") if shared["read"] else ("connect", "accept")
+    request, by = parse_request(shared, kinds), parse_by(by)
     layout = Layout(by, request.format, parse_sort(sort, (*SORTS, *by)), limit)
     request = request.counted_in_kernel(by, timing=True).with_phases()
     filters = request.filters

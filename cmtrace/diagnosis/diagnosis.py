@@ -125,6 +125,7 @@ class Diagnosis(View):
             self._let_off(event, event.harmless)
         elif needs_attention(event) or _is_syn_held_up(event):
             self._has_unjudged |= event.proto == "tcp" and event.event == "close" and not event.flow
+            self._has_unjudged |= event.proto == "rdma" and not event.via
             self._troubles.add(event)
 
     def _let_off(self, event: Event, sort: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from cmtrace.diagnosis.problem import OF_EVENTS
 from cmtrace.diagnosis.troubles import Trouble, is_of_handshake, real_addresses
 from cmtrace.events import Event
+from cmtrace.model.addresses import is_loopback
 from cmtrace.model.paths import Endpoint, beyond_nat, own_addresses
 from cmtrace.views.words import place
 
@@ -14,6 +15,7 @@ T = TypeVar("T")
 #: A fault with one of these lies in a namespace or on a path, whichever port it shows on.
 _OF_NAMESPACES = ("conntrack_full", "conntrack_drop", "rp_filter")
 _OF_PATHS = ("no_route", "no_neighbor", "mtu_black_hole", "packet_loss", "no_ack")
+_OF_DEVICES = ("port_down", "address_removed", "local_error", "bad_gid")
 #: After these the client sends no further SYN, so a server's count is one of connects.
 _ANSWERED = ("no_listener", "firewall_reject")
 #: A fault remembers no more of its ends than this.
@@ -119,13 +121,14 @@ class Fault:
     def culprit(self) -> Hashable:
         """What is to be mended. Faults that have the same are one."""
         event, (service,) = self.example, self.services
-        if self.cause in ("process_died", "fd_limit"):
+        if self.cause in ("process_died", "fd_limit", "resource_limit"):
             return next(iter(self.owners)).program
+        if self.cause in _OF_DEVICES:
+            return event.host, event.device, event.lgid if self.cause == "address_removed" else None
         if event.rule or self.cause in _OF_NAMESPACES:
             return event.host, event.drop_netns, event.rule
         address, port = service
-        is_loopback = address == "::1" or (address or "").startswith("127.")
-        scope = (event.host, event.netns) if is_loopback else None
+        scope = (event.host, event.netns) if is_loopback(address) else None
         return scope, address, None if self.cause in _OF_PATHS else port
 
     def absorb(self, other: "Fault") -> None:

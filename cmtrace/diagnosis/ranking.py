@@ -9,6 +9,7 @@ from cmtrace.diagnosis.troubles import depth
 #: What an application feels when something else is wrong.
 _SYMPTOMS = {None, "abandoned", "no_reply", "refused", "peer_reset", "data_after_close", "no_ack"}
 _SYMPTOMS |= {"keepalive_timeout", "retransmit_timeout", "unanswered"}
+_OF_OUTAGES = {"transport_error", "local_error", "disconnect_timeout", "no_route", "no_neighbor"}
 #: What else a cause brings about in its own service or process.
 _LEADS_TO: dict[str | None, set[str]] = {
     "process_died": {"no_listener", "never_accepted", "unread_data"},
@@ -19,6 +20,8 @@ _LEADS_TO: dict[str | None, set[str]] = {
     "firewall_drop": {"packet_loss"},
     "kernel_drop": {"packet_loss"},
     "conntrack_full": {"packet_loss"},
+    "port_down": _OF_OUTAGES,
+    "address_removed": _OF_OUTAGES | {"address_unavailable", "no_rdma_device"},
 }
 #: What a proxy's own clients see when it cannot reach its upstream.
 _BEHIND_A_PROXY = _SYMPTOMS | {"accept_queue_full", "close_wait", "unread_data", "linger_abort"}

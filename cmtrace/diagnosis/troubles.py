@@ -11,6 +11,7 @@ from cmtrace.views.pairing import link_of, stem_of
 #: From what an application merely felt, to what says more of why. Any other cause says most.
 _BY_DEPTH = (
     None, "abandoned", "no_reply", "refused", "peer_reset", "data_after_close", "no_ack",
+    "disconnect_timeout", "transport_error", "local_error",
     "keepalive_timeout", "retransmit_timeout", "local_abort", "linger_abort", "unread_data",
     "not_reading", "close_wait", "unanswered", "process_died", "icmp_error", "packet_loss",
     "zero_window",
@@ -18,6 +19,17 @@ _BY_DEPTH = (
 _DEPTHS = {cause: depth for depth, cause in enumerate(_BY_DEPTH)}
 #: Among events that have one cause, the later kinds have the fuller sentence.
 _KINDS = ("message", "reject", "listen", "accept", "socket", "close", "stall", "connect")
+#: TCP's, and those of RDMA before the connection is established.
+_HANDSHAKE_STATES = (
+    "SYN_SENT",
+    "LISTEN",
+    "ADDR_QUERY",
+    "ROUTE_QUERY",
+    "REQ_",
+    "REP_",
+    "MRA_",
+    "SIDR_",
+)
 _OF_PACKETS = ("message", "reject")
 #: The connections that wait for more events. An older one is taken to be complete.
 _MOST_WAITING = 20_000
@@ -28,9 +40,10 @@ def depth(cause: str | None) -> int:
 
 
 def is_of_handshake(event: Event) -> bool:
-    return event.event not in ("close", "stall", "socket") or (
-        getattr(event, "state", None) in ("SYN_SENT", "LISTEN")
-    )
+    if event.event not in ("stall", "socket"):
+        return event.event != "close"
+    state = (event.event == "socket" and event.cm_state) or getattr(event, "state", None)
+    return (state or "").startswith(_HANDSHAKE_STATES)
 
 
 def real_addresses(event: Event) -> Addresses:

@@ -12,11 +12,12 @@ from cmtrace.model.text import duration, endpoint, plural
 
 #: What befell one connection. For several, "was" becomes "were".
 _FATES = {
-    "was refused": "no_listener refused firewall_reject consumer_reject listener_mismatch rejected",
-    "got no answer": "no_reply abandoned unanswered",
+    "was refused": "no_listener refused firewall_reject consumer_reject listener_mismatch rejected "
+    "login_refused",
+    "got no answer": "no_reply abandoned unanswered slow_accept",
     "was reset": "peer_reset unread_data linger_abort never_accepted data_after_close",
     "timed out": "keepalive_timeout retransmit_timeout disconnect_timeout",
-    "was cut off": "process_died destroyed local_abort",
+    "was cut off": "process_died destroyed local_abort transport_error device_removed",
     "was turned away": "accept_queue_full syn_queue_full",
     "stalled": "zero_window not_reading no_ack mtu_black_hole",
     "was never closed": "close_wait",
@@ -28,6 +29,7 @@ _ADVICE = {
     "killed by the OOM killer": "Compare its cgroup's memory.max with its use; `dmesg` has both.",
     "was killed by": "See why it died in its log, or with `coredumpctl`, and start it again.",
     "own loopback": "Loopback is each container's own. Dial the listener's address instead.",
+    " is open for ": "Have the client and the service use the same transport.",
     " is open on ": "Have the service listen on the address that its clients dial, or on all.",
     " earlier": "See in its log why it stopped. To restart without a gap, keep its socket open.",
     "nothing listens": "Start the service, or correct the address and port that are dialled.",
@@ -37,6 +39,14 @@ _ADVICE = {
 }
 _ADVISED = {"no_listener", "process_died", "kernel_drop", "peer_reset", "retransmit_timeout"}
 _ADVISED |= {"address_in_use"}
+#: Where the cause's own advice is in TCP's terms.
+_FOR_RDMA = {
+    "address_in_use": "Stop the holder, or give one of the two another port.",
+    "accept_queue_full": "See why the server is slow to accept. For bursts, raise its backlog.",
+    "ports_exhausted": "Count ids with `rdma resource`, or widen net.ipv4.ip_local_port_range.",
+    "no_reply": "Run cmtrace on the peer. If it sees nothing, check UDP port 4791 and the VLAN for "
+    "RoCE, or the P_Key for InfiniBand.",
+}
 _FOR_A_RULE = "If this traffic is wanted, allow it ahead of that rule."
 _FOR_RETRIES = "Something on the way loses packets. Run `cmtrace why` at the other end too."
 _FOR_THE_UNKNOWN = "Run `cmtrace --problems` with the same filters to see each one."
@@ -89,7 +99,11 @@ def _client(fault: Fault, hosts: bool) -> str:
 
 
 def _server(fault: Fault, hosts: bool) -> str:
+    """Empty for a queue pair that never had a peer."""
     where = _endpoints(fault.services)
+    if all(port is None for _, port in fault.services) and fault.example.proto == "rdma":
+        where = _some(sorted(address for address, _ in fault.services if address), "addresses")
+        return " at ".join(filter(None, (_processes(fault.servers, hosts), where)))
     if len(fault.services) == 1 == len(dialled := fault.dialled - fault.services):
         where = f"{where} (via {_endpoints(dialled)})"
     process = _processes(fault.servers, hosts)
@@ -99,7 +113,7 @@ def _server(fault: Fault, hosts: bool) -> str:
 def _fate(fault: Fault) -> str:
     event = fault.example
     if is_of_handshake(event) and not fault.has_failed:
-        return "had to retry"
+        return "had to wait" if fault.cause == "slow_accept" else "had to retry"
     if (
         event.event in ("stall", "socket")
         and fault.longest_stall_ns
@@ -122,10 +136,10 @@ def _summary(fault: Fault, hosts: bool) -> str:
     noun = "connect" if is_of_handshake(event) else "connection"
     if event.proto == "rdma":
         noun = f"RDMA {noun}"
-    client, fate = _client(fault, hosts), _fate(fault)
+    client, server, fate = _client(fault, hosts), _server(fault, hosts), _fate(fault)
     if count > 1:
         fate = fate.replace("was ", "were ")
-    parts = [plural(count, noun), client and f"from {client}", f"to {_server(fault, hosts)}", fate]
+    parts = [plural(count, noun), client and f"from {client}", server and f"to {server}", fate]
     return " ".join(filter(None, parts))
 
 
@@ -152,6 +166,8 @@ def _advice(fault: Fault) -> str:
     for words, advice in _ADVICE.items() if fault.cause in _ADVISED else ():
         if words in detail:
             return advice.replace("DEVICE", fault.example.drop_device or "DEVICE")
+    if fault.example.proto == "rdma" and fault.cause in _FOR_RDMA:
+        return _FOR_RDMA[fault.cause]
     if fault.cause in CAUSES:
         return check_for(fault.cause, fault.fields["pid"], fault.fields["raddr"])
     return _FOR_THE_UNKNOWN if fault.has_failed else _FOR_RETRIES

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from ipaddress import IPv6Address
 from pathlib import Path
 
-from cmtrace.rdma.host import DEVICES
+from cmtrace.host.rdma_ports import DEVICES
 
 _PATIENCE_S = 10
 

@@ -49,17 +49,16 @@ class Batch(msgspec.Struct):
 
 
 def durations(event: Event) -> dict[str, int]:
-    """Every set-up time that an event holds, by phase."""
+    """Every time of a set-up or a disconnect that an event holds, by phase."""
     if isinstance(event, Accept):
-        return {} if event.queue_ns is None else {"accept_queue": event.queue_ns}
-    if not isinstance(event, Connect):
-        return {}
-    wholes = {
-        "handshake": event.handshake_ns,
-        "setup": event.setup_ns,
-        "runqueue": event.runqueue_ns,
-    }
-    return (event.phases_ns or {}) | {name: ns for name, ns in wholes.items() if ns is not None}
+        times = {"accept_queue": event.queue_ns}
+    elif isinstance(event, Connect):
+        times = {"handshake": event.handshake_ns, "setup": event.setup_ns}
+        times["runqueue"] = event.runqueue_ns
+    else:
+        return {} if event.disconnect_ns is None else {"disconnect": event.disconnect_ns}
+    times |= {"create_qp": event.create_qp_ns, "modify_qp": event.modify_qp_ns}
+    return (event.phases_ns or {}) | {name: ns for name, ns in times.items() if ns is not None}
 
 
 class Health(NamedTuple):

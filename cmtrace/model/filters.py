@@ -156,7 +156,7 @@ FILTERS = [
     Filter("--no-children", "owner", "Leave out the descendants of --pid or the command.",
            None, stored_as="children"),
     Filter("--comm", "owner", "Processes of this name, or a kernel module.",
-           lambda f: one_of(map(decode_name, f.comm), "comm"), "NAME", values.comm),
+           lambda f: one_of(map(decode_name, f.comm), "comm", "caller_comm"), "NAME", values.comm),
     Filter("--exclude-comm", "owner", "Not the processes of this name.",
            lambda f: negated(one_of(map(decode_name, f.exclude_comm), "comm")), "NAME",
            values.comm),

@@ -126,9 +126,10 @@ class ProcessIn(FirstLife):
 
     def __call__(self, event: Event) -> bool:
         ancestors = event.ancestors if self._descendants else ()
-        if event.pid not in self._wanted and self._wanted.isdisjoint(ancestors):
+        own = event.pid or event.caller_pid
+        if own not in self._wanted and self._wanted.isdisjoint(ancestors):
             return False
-        line = zip((event.pid, *ancestors), chain(event.pid_lives, repeat(0)), strict=False)
+        line = zip((own, *ancestors), chain(event.pid_lives, repeat(0)), strict=False)
         return any(pid in self._wanted and self._is_first(event, pid, life) for pid, life in line)
 
 

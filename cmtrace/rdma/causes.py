@@ -4,10 +4,11 @@ import errno
 import os
 from collections.abc import Sequence
 
-from cmtrace.model.addresses import WILDCARDS
-from cmtrace.model.text import plural
+from cmtrace.model.addresses import is_loopback
+from cmtrace.model.text import duration, plural
 from cmtrace.rdma import consumers
-from cmtrace.rdma.ends import End, Failure
+from cmtrace.rdma.completions import STATUSES
+from cmtrace.rdma.end import End, Failure, Stage
 from cmtrace.rdma.mad import Mad
 from cmtrace.rdma.vocabulary import REJECT_REASONS
 
@@ -16,13 +17,14 @@ _REJECT_CAUSES |= {28: "consumer_reject", 35: "consumer_reject"}
 _SIDR_CAUSES = {1: "no_listener", 2: "consumer_reject"}
 _VENDOR_OPTION = 35
 _ERRNO_CAUSES = {
-    "EADDRINUSE": "address_in_use",
     "EADDRNOTAVAIL": "address_unavailable",
     "EACCES": "not_permitted",
     "ENODEV": "no_rdma_device",
     "ENETUNREACH": "no_route",
     "EHOSTUNREACH": "no_route",
 }
+#: Two members of enum ib_wc_status. The kernel cancels a message once it has had its answer.
+CANCELLED, TIMED_OUT = 5, 20
 
 DEVICE_REMOVED = Failure("device_removed", "the RDMA device was removed")
 
@@ -37,12 +39,18 @@ def _service(end: End) -> str:
     return "the service" if end.service_id is None else f"service {end.service_id:#018x}"
 
 
+def of_no_listener(end: End) -> Failure:
+    return Failure("no_listener", f"nothing listens on {_service(end)} for RDMA")
+
+
 def of_refusal(end: End, mad: Mad, sent: bool) -> Failure:
     """A REJ, or a SIDR_REP that refuses."""
     by_status = _REJECT_CAUSES if mad.name == "REJ" else _SIDR_CAUSES
     cause, who = by_status.get(mad.status, "rejected"), "this end" if sent else "the peer"
     if cause == "no_listener":
-        detail = f"nothing listens on {_service(end)} for RDMA"
+        # Each device has its own listeners.
+        device = end.device if sent else "the peer's device"
+        detail = f"{of_no_listener(end).detail} on {device}"
     elif cause == "abandoned":
         detail = f"{who} gave up before the connection was complete"
     elif cause == "consumer_reject":
@@ -102,10 +110,68 @@ def of_full_queue(end: End, backlog: int | None) -> Failure:
 
 def of_silence(end: End, message: str, retries: int, error: str | None) -> Failure:
     sent = f"{plural(retries + 1, message)}" if retries else f"the {message}"
+    if end.acknowledged and message != "DREQ":
+        return Failure(
+            "slow_accept",
+            f"the peer has the {message}, and its application has not answered",
+            error,
+        )
     cause = "disconnect_timeout" if message == "DREQ" else "no_reply"
-    if end.last_received and end.last_received.name == "MRA" and cause == "no_reply":
-        return Failure(cause, f"the peer had {sent}, but its application never answered", error)
     return Failure(cause, f"no answer to {sent}", error)
+
+
+def of_failed_send(end: End, message: str, error: str | None) -> Failure:
+    """The kernel calls it a time-out, also when it could not send. Where no hook gives the status,
+    a real time-out is known by the resends before it."""
+    if end.send_status == TIMED_OUT or (end.send_status is None and end.retries):
+        return of_silence(end, message, end.retries, error)
+    status = STATUSES.get(end.send_status or -1)
+    why = f": status {end.send_status} ({status.text})" if status else ""
+    return Failure("local_error", f"{end.device} could not send the {message}{why}", error)
+
+
+def of_failed_manager(end: End) -> Failure:
+    """QP 1 carries all of a port's CM messages, and the kernel does not always revive it."""
+    detail = f"{end.device} can send no CM message, as its queue pair for those (QP 1) has failed"
+    return Failure("local_error", detail)
+
+
+def of_slow_server(client: End, time_ns: int, slow_ns: int) -> Failure | None:
+    """If the request is known to have waited that long for the server's application."""
+    if (server := client.peer) and (since_ns := server.requested_ns or server.listed_ns):
+        has_it = server.stage is not Stage.DONE and (server.id or server.listed_ns)
+        waited_ns = (server.opened_ns or time_ns) - since_ns
+        if has_it and waited_ns >= slow_ns:
+            who = server.named or "its application"
+            verb = "took" if server.opened_ns else "has left it unanswered for"
+            detail = f"the request arrived, and the server ({who}) {verb} {duration(waited_ns)}"
+            return Failure("slow_accept", detail + " to accept it" * bool(server.opened_ns))
+    if client.acknowledged and (client.retries or time_ns - client.stopwatch.since_ns >= slow_ns):
+        verb = "was slow to accept" if client.has_reply else "has not answered"
+        detail = f"the request arrived, as an MRA shows, and the server's application {verb} it"
+        return Failure("slow_accept", detail)
+    return None
+
+
+def of_wait(end: End, time_ns: int) -> Failure:
+    """Why a set-up is at a standstill."""
+    if end.stopwatch.running == "resolve_addr":
+        return of_address_error(end, "resolving", -errno.ETIMEDOUT)._replace(errno=None)
+    if end.stopwatch.running == "resolve_route":
+        return Failure("no_route", f"the subnet manager has given no path to {end.raddr}")
+    if end.stage is Stage.REQUESTED:
+        return Failure(
+            "slow_accept", "the application has neither accepted nor refused the request"
+        )
+    if end.has_reply or (end.peer and end.peer.has_reply):
+        detail = "the server has accepted, and the client's application has not confirmed that"
+        return Failure("slow_accept", detail)
+    message = "REP" if end.unconfirmed else end.request.name if end.request else "request"
+    # Nothing is resent after a cancel, and here no answer was the reason for one.
+    if end.send_status == CANCELLED and not end.last_received:
+        return of_failed_manager(end)
+    known = end.role == "client" and (end.evidence or of_slow_server(end, time_ns, 0))
+    return known or of_silence(end, message, end.retries, None)
 
 
 def of_neighbor_change(end: End) -> Failure:
@@ -122,32 +188,47 @@ def of_abandonment(end: End) -> Failure:
             waited = "its address was resolved"
         case "resolve_route":
             waited = "its route was resolved"
-        case _ if end.last_received and end.last_received.name == "REP":
+        case _ if end.has_reply:
             waited = "it confirmed the server's reply"
         case _:
             waited = "the peer answered"
     return Failure("abandoned", f"the application closed before {waited}")
 
 
-def of_address_error(end: End, step: str, status: int, holders: Sequence[str] = ()) -> Failure:
-    """Binding, listening or resolving the peer's address failed."""
+def of_taken_port(end: End, status: int, holders: Sequence[str]) -> Failure:
+    """The kernel says EADDRNOTAVAIL if either address is a wildcard, or if no port is free."""
+    if not end.lport:
+        detail = "every port of net.ipv4.ip_local_port_range is held for RDMA"
+        return Failure("ports_exhausted", detail, errno_name(status))
+    detail = f"port {end.lport} is held" + (f" on {', '.join(holders)}" if holders else "")
+    return Failure("address_in_use", detail, errno_name(status))
+
+
+def of_address_error(end: End, step: str, status: int, way: str | None = None) -> Failure:
+    """Binding or resolving failed. `way` is the interface of the usual route to the peer."""
     error = errno_name(status)
-    cause = _ERRNO_CAUSES.get(error or "")
-    if error == "ETIMEDOUT":
-        return Failure("no_neighbor", f"the next hop to {end.raddr} did not answer", error)
+    cause = "no_neighbor" if error == "ETIMEDOUT" else _ERRNO_CAUSES.get(error or "")
+    on = f" on {end.netdev}" if end.netdev else ""
     match cause:
-        case "address_in_use":
-            detail = f"port {end.lport} is held" + (f" on {', '.join(holders)}" if holders else "")
-        case "address_unavailable" if end.laddr not in (None, *WILDCARDS) and end.lport:
+        case "no_neighbor":
+            detail = f"the next hop to {end.raddr} did not answer{on}"
+        case "address_unavailable" if end.laddr:
             detail = f"this host does not have {end.laddr}"
+        case "no_rdma_device" if is_loopback(end.raddr):
+            detail = (
+                f"RoCE has no loopback: dial an address of the device's interface, not {end.raddr}"
+            )
         case "no_rdma_device":
-            detail = f"no RDMA device serves the interface for {end.raddr or end.laddr}"
+            interface = f"{end.netdev}, " if end.netdev else ""
+            detail = f"no RDMA device serves {interface}the interface for {end.raddr or end.laddr}"
         case "no_route":
-            detail = f"there is no route to {end.raddr}"
+            detail = f"there is no route to {end.raddr}{on}"
         case "not_permitted":
             detail = f"the process may not bind port {end.lport}"
         case _:
             return of_error(step, status)
+    if cause in ("no_neighbor", "no_route") and end.netdev and way not in (None, end.netdev):
+        detail += f", which has the source address {end.laddr}; the route to it is on {way}"
     return Failure(cause, detail, error)
 
 

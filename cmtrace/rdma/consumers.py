@@ -4,7 +4,7 @@ import struct
 
 _NVME_PORT, _NVME_MODULES = 4420, ("nvme_rdma", "nvmet_rdma")
 _RDS_PORTS = (18634, 16385)
-_RDS_INCOMPATIBLE = (b"\1\0\0\0", b"\0\0\0\1")  # in the sender's byte order
+_RDS_REFUSAL = (b"\1\0\0\0", b"\0\0\0\1")  # in the sender's byte order
 _SRP_LOGIN_REJECT = 0xC2
 
 _NVME_STATUSES = {
@@ -48,8 +48,11 @@ def refusal(port: int | None, module: str | None, request: bytes, reject: bytes)
             return None
         queue = (request and nvme_queue(request)) or "the queue"
         return f"the NVMe target refused {queue}: {_NVME_STATUSES[status]}"
-    if port in _RDS_PORTS and reject[:4] in _RDS_INCOMPATIBLE:
-        return "RDS refused the connection: incompatible protocol version"
+    if port in _RDS_PORTS and reject[:4] in _RDS_REFUSAL:
+        return (
+            "RDS refused with code 1, which it sends when both ends connect at once, for a stale "
+            "connection, when it cannot make one, and for another protocol version"
+        )
     reason = _SRP_REASONS.get(int.from_bytes(reject[4:8], "big"))
     if reject[0] == _SRP_LOGIN_REJECT and reason:
         return f"the SRP target refused the login: {reason}"

@@ -1,11 +1,14 @@
 """The records of bpf/rdma/records.h, in Python's terms."""
 
+import mmap
 import socket
 import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from cmtrace.host.rdma_ids import QP_STATES, QP_TYPES
+from cmtrace.host.rdma_ports import GID_TYPES, Gid
 from cmtrace.loader.btf import Btf
 from cmtrace.loader.kernel_types import KernelTypes
 from cmtrace.model.addresses import WILDCARDS, address_text
@@ -13,6 +16,7 @@ from cmtrace.model.text import decode_name
 from cmtrace.rdma import mad, vocabulary
 
 _EVENT_SITES = ("cm_event_handler", "cm_event_done")
+_NO_LIMIT = (1 << 64) - 1
 
 
 class CmId(NamedTuple):
@@ -36,7 +40,9 @@ class Id(NamedTuple):
     backlog: int
     port_space: int
     netns: int
-    netdev: str | None
+    #: Of the interface that its own address is on, or that its route leaves by.
+    ifindex: int
+    source: Gid | None
     local: tuple[str | None, int | None]
     remote: tuple[str | None, int | None]
     lgid: str | None
@@ -44,6 +50,62 @@ class Id(NamedTuple):
     pkey: int
     qpn: int
     remote_qpn: int
+    qp_type: str | None
+
+
+class Peer(NamedTuple):
+    """Where a queue pair is told to send."""
+
+    qpn: int
+    lid: int
+    #: Both are None for a peer that is known by its LID alone.
+    gid: str | None
+    source_index: int | None
+
+
+class Qp(NamedTuple):
+    """A queue pair, and the change that was asked of it."""
+
+    owner: bytes
+    netns: int
+    qpn: int
+    type: str | None
+    state: str | None
+    elapsed_ns: int
+    source: Gid | None
+    peer: Peer | None
+
+
+class Resource(NamedTuple):
+    """A process's request for memory, in bytes, or for a queue pair."""
+
+    owner: bytes
+    netns: int
+    size: int
+    pinned: int
+    lock_limit: int | None
+    send_requests: int
+    receive_requests: int
+
+    def over(self, limit: int) -> bool:
+        """The kernel counts whole pages, of which the memory may touch one more."""
+        return self.pinned + self.size + 2 * mmap.PAGESIZE > limit
+
+
+class Login(NamedTuple):
+    """A refused Fabrics Connect."""
+
+    #: On a target, the key of the queue's id.
+    key: tuple[int, int]
+    nqn: str
+
+
+class Caller(NamedTuple):
+    """The process in which a kernel consumer was running."""
+
+    owner: bytes
+    #: Whether --pid covers it.
+    followed: bool
 
 
 class HookRecord(NamedTuple):
@@ -62,11 +124,20 @@ class HookRecord(NamedTuple):
     cm: CmId | None = None
     id: Id | None = None
     message: mad.Mad | None = None
+    thread: int = 0
+    #: The address of the object for which a kernel consumer makes its ids.
+    context: int = 0
+    caller: Caller | None = None
+    qp: Qp | None = None
+    resource: Resource | None = None
+    gid: Gid | None = None
+    login: Login | None = None
 
 
 class RdmaDecoder:
     def __init__(self, types: Btf, kernel: KernelTypes) -> None:
         self._struct, self._sites = types.struct("hook_record"), types.names("site")
+        self._facts = types.names("facts")
         self.learn_enums(kernel)
 
     def learn_enums(self, kernel: KernelTypes) -> None:
@@ -86,7 +157,7 @@ class RdmaDecoder:
 
     def read(self, records: Iterable[bytes]) -> Iterator[HookRecord]:
         for raw in map(self._struct.from_buffer_copy, records):
-            site, cm = self._sites[raw.site], raw.cm
+            site, facts, cm = self._sites[raw.site], self._facts[raw.facts], raw.cm
             yield HookRecord(
                 site,
                 raw.time_ns,
@@ -101,8 +172,15 @@ class RdmaDecoder:
                 CmId(cm.handler, cm.comm_id, cm.remote_comm_id, self._cm_states.get(cm.state))
                 if cm.handler
                 else None,
-                _id(raw.id_address, raw.of.id, self._id_states) if raw.id_address else None,
-                mad.decode(bytes(raw.of.mad)) if raw.has_mad else None,
+                _id(raw.address, raw.of.id, self._id_states) if facts == "ID" else None,
+                mad.decode(bytes(raw.of.mad)) if facts == "MAD" else None,
+                raw.thread,
+                raw.context,
+                Caller(bytes(raw.caller), bool(raw.caller_followed)) if raw.caller.flags else None,
+                _qp(raw.of.qp) if facts == "QP" else None,
+                _resource(raw.of.resource) if facts == "RESOURCE" else None,
+                _gid_entry(raw.of.gid) if facts == "GID" else None,
+                _login(raw.address, raw.of.login) if facts == "LOGIN" else None,
             )
 
 
@@ -118,7 +196,8 @@ def _id(address: int, raw: Any, states: dict[int, str]) -> Id:
         backlog=raw.backlog,
         port_space=raw.port_space,
         netns=raw.netns,
-        netdev=_name(bytes(raw.netdev)),
+        ifindex=raw.ifindex,
+        source=_gid_entry(raw.source),
         local=_socket_address(bytes(raw.local)),
         remote=(remote_address if remote_port else _specific(remote_address), remote_port),
         lgid=_gid(bytes(raw.lgid)),
@@ -126,7 +205,44 @@ def _id(address: int, raw: Any, states: dict[int, str]) -> Id:
         pkey=raw.pkey,
         qpn=raw.qpn,
         remote_qpn=raw.remote_qpn,
+        qp_type=QP_TYPES.get(raw.qp_type),
     )
+
+
+def _qp(raw: Any) -> Qp:
+    route = (_gid(bytes(raw.rgid)), raw.gid_index) if raw.has_grh else (None, None)
+    return Qp(
+        owner=bytes(raw.owner),
+        netns=raw.netns,
+        qpn=raw.qpn,
+        type=QP_TYPES.get(raw.type),
+        state=QP_STATES.get(raw.state),
+        elapsed_ns=raw.elapsed_ns,
+        source=_gid_entry(raw.source),
+        peer=Peer(raw.remote_qpn, raw.remote_lid, *route) if raw.has_peer else None,
+    )
+
+
+def _resource(raw: Any) -> Resource:
+    return Resource(
+        owner=bytes(raw.owner),
+        netns=raw.netns,
+        size=raw.size,
+        pinned=raw.pinned_pages * mmap.PAGESIZE,
+        lock_limit=None if raw.lock_limit == _NO_LIMIT else raw.lock_limit,
+        send_requests=raw.send_requests,
+        receive_requests=raw.receive_requests,
+    )
+
+
+def _login(address: int, raw: Any) -> Login:
+    return Login((address, raw.serial), decode_name(bytes(raw.nqn)))
+
+
+def _gid_entry(raw: Any) -> Gid | None:
+    if not raw.known:
+        return None
+    return Gid(raw.index, _gid(bytes(raw.gid)), GID_TYPES.get(raw.type), _name(bytes(raw.netdev)))
 
 
 def _specific(address: str | None) -> str | None:

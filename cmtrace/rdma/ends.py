@@ -1,133 +1,25 @@
-"""One end of a connection, and the table that joins its hook records from three layers."""
+"""The table that joins an end's hook records from three layers."""
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from enum import Enum, auto
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from cmtrace.events import NS_PER_S
-from cmtrace.rdma.decode import CmId, HookRecord, Id
+from cmtrace.model.paths import Endpoint
+from cmtrace.rdma.decode import CmId, HookRecord, Id, Peer
+from cmtrace.rdma.end import End, Stage
 from cmtrace.rdma.mad import REQUESTS, Mad
-from cmtrace.rdma.stopwatch import Stopwatch
 
 K = TypeVar("K")
 #: Linux resends a message for up to 98 s, so a finished end may be spoken of for that long.
 LINGER_NS = 120 * NS_PER_S
 _MAX_LINGERING = 1 << 14
+#: An id's port space, and its own address and its peer's, where it has one.
+Place = tuple[int, Endpoint, Endpoint | None]
 
 
-class Stage(Enum):
-    #: Nothing that has an outcome is known to have begun.
-    NEW = auto()
-    RESOLVING = auto()
-    CONNECTING = auto()
-    #: An inbound request waits for its answer.
-    REQUESTED = auto()
-    OPEN = auto()
-    LISTENING = auto()
-    DONE = auto()
-
-
-class Failure(NamedTuple):
-    """Why something failed."""
-
-    cause: str | None
-    detail: str
-    errno: str | None = None
-    #: The message that refused, if one did.
-    refusal: Mad | None = None
-
-
-@dataclass(slots=True, eq=False)
-class End:
-    conn: int
-    stage: Stage = Stage.NEW
-    role: str | None = None
-    #: Its rdma_cm_id as last seen, or None if it is known only from the layers below.
-    id: Id | None = None
-    destroyed: bool = False
-    #: The bytes of a struct owner, as first seen: by the end, the process may be gone.
-    owner: bytes | None = None
-    #: The kernel module that owns it.
-    module: str | None = None
-    #: Whether the kernel's filters could not judge the owner, so that Python must.
-    unjudged: bool = False
-    #: Whether nothing more will be learned of its owner.
-    settled: bool = False
-
-    netns: int | None = None
-    laddr: str | None = None
-    lport: int | None = None
-    raddr: str | None = None
-    rport: int | None = None
-    device: str | None = None
-    netdev: str | None = None
-    lgid: str | None = None
-    rgid: str | None = None
-    service_id: int | None = None
-    pkey: int | None = None
-    qpn: int | None = None
-    remote_qpn: int | None = None
-    comm_id: int | None = None
-    remote_comm_id: int | None = None
-
-    cm_state: str | None = None
-    cm_state_ns: int | None = None
-    #: The callback to which ib_cm first gave its request.
-    handler: int | None = None
-    #: The rdma_cm call that began the step that it is at.
-    call: str | None = None
-    stopwatch: Stopwatch = field(default_factory=Stopwatch)
-    requested_ns: int | None = None
-    opened_ns: int | None = None
-    closed_by: str | None = None
-
-    request: Mad | None = None
-    last_received: Mad | None = None
-    repeats: int = 0
-    retries: int = 0
-    #: What a message, or the other end on this host, showed ahead of the outcome.
-    evidence: Failure | None = None
-
-    @property
-    def port(self) -> int | None:
-        """The server's port, whichever end this is."""
-        return {"client": self.rport, "server": self.lport, None: None}[self.role]
-
-    def learn_from_id(self, record: HookRecord, facts: Id) -> None:
-        if not self.owner:
-            self.owner, self.unjudged = facts.owner, record.site == "cm_id_destroy"
-        self.id, self.settled, self.netns = facts, True, facts.netns
-        self.laddr, self.lport = facts.local[0] or self.laddr, facts.local[1] or self.lport
-        self.raddr, self.rport = facts.remote[0] or self.raddr, facts.remote[1] or self.rport
-        self.netdev = facts.netdev or self.netdev
-        self.lgid, self.rgid = facts.lgid or self.lgid, facts.rgid or self.rgid
-        self.pkey = facts.pkey or self.pkey
-        self.qpn, self.remote_qpn = facts.qpn or self.qpn, facts.remote_qpn or self.remote_qpn
-        if not self.role and (facts.inbound or facts.state == "LISTEN"):
-            self.role = "server"
-        elif not self.role and self.raddr:
-            self.role = "client"
-        if port := self.port:
-            self.service_id = facts.port_space << 16 | port
-
-    def learn_from_message(self, mad: Mad, sent: bool) -> None:
-        if sent:
-            self.qpn = mad.sender_qpn or self.qpn
-        else:
-            self.remote_qpn = self.remote_qpn or mad.sender_qpn
-        if mad.name not in REQUESTS or self.request:
-            return
-        self.request, self.role = mad, "client" if sent else "server"
-        self.service_id, self.pkey = mad.service_id, mad.pkey
-        if mad.sender_gid:
-            gids = (mad.sender_gid, mad.receiver_gid)
-            self.lgid, self.rgid = gids if sent else gids[::-1]
-        if mad.addresses and not self.id:
-            source, destination = mad.addresses[:2], mad.addresses[2:]
-            local, remote = (source, destination) if sent else (destination, source)
-            (self.laddr, self.lport), (self.raddr, self.rport) = local, remote
+def place_of(port_space: int, local: Endpoint, remote: Endpoint) -> Place:
+    return port_space, local, remote if remote[1] else None
 
 
 class Ends:
@@ -137,25 +29,60 @@ class Ends:
         self._by_comm_id: dict[int, End] = {}
         #: Inbound ones by the peer's communication id: they have none of their own at first.
         self._by_requester: dict[int, End] = {}
+        #: By device and the peer's QP number, until a queue pair is connected to that.
+        self._by_peers_qp: dict[tuple[str | None, int | None], list[End]] = {}
+        #: Those that are older than the tracer, until a hook sees them.
+        self._listed: dict[Place, list[End]] = {}
+        self._listed_requests: list[End] = []
+        #: Those that have bound each port.
+        self._holders: dict[int | None, dict[End, None]] = {}
         self._lingering: deque[tuple[int, End]] = deque()
         #: How many were forgotten for lack of room.
         self.evicted = 0
 
     def __len__(self) -> int:
-        return len(
-            {*self._by_id.values(), *self._by_comm_id.values(), *self._by_requester.values()}
-        )
+        return len(self.all())
 
-    def of_id(self, record: HookRecord, facts: Id) -> End | None:
+    def all(self) -> set[End]:
+        listed = (end for ends in self._listed.values() for end in ends)
+        return {
+            *self._by_id.values(),
+            *self._by_comm_id.values(),
+            *self._by_requester.values(),
+            *listed,
+        }
+
+    def add_listed(self, place: Place, end: End) -> None:
+        self._listed.setdefault(place, []).append(end)
+        if end.stage is Stage.REQUESTED:
+            self._listed_requests.append(end)
+        if not (end.role == "server" and end.rport):
+            self.hold_port(end)
+
+    def hold_port(self, end: End) -> None:
+        self._holders.setdefault(end.lport, {})[end] = None
+
+    def with_key(self, key: tuple[int, int]) -> End | None:
+        return self._by_id.get(key)
+
+    def of_id(self, record: HookRecord, facts: Id, pid: int | None) -> End | None:
         """A return makes no end: its id may have been destroyed meanwhile."""
         # Listeners share one ib_cm_id.
         cm = record.cm if record.cm and record.cm.state != "LISTEN" else None
         end = self._by_id.get(facts.key)
+        listed = None
+        if self._listed and facts.state != "IDLE" and not (end and end.listed_ns):
+            listed = self._unlist(
+                place_of(facts.port_space, facts.local, facts.remote), record, pid
+            )
         if not end:
-            if record.returned:
+            if record.returned and not listed:
                 return None
-            end = (cm and self._find(cm)) or End(record.number)
+            end = (cm and self._find(cm)) or listed or End(record.number)
             self._store(self._by_id, facts.key, end)
+        if listed and listed is not end:
+            listed.stage, end.stalled_ns = Stage.DONE, end.stalled_ns or listed.stalled_ns
+            self._free_port(listed)
         if cm:
             self._name(end, cm.comm_id, cm.remote_comm_id)
         return end
@@ -181,7 +108,8 @@ class Ends:
                     self._store(self._by_requester, remote, end)
         elif end and mad.name == "REJ":
             local = 0  # the kernel's own rejects echo whatever the request had in that place
-        end = end or self._by_comm_id.get(local) or self._make(record)
+        end = end or self._by_comm_id.get(local)
+        end = end or self._listed_sender(record, mad, sent) or self._make(record)
         end.remote_comm_id = end.remote_comm_id or remote or None
         # Anyone can send us any id, so a received one names only an end that is new to us.
         if not end.comm_id and (sent or not end.request):
@@ -193,22 +121,32 @@ class Ends:
         client = self._by_comm_id.get(server.remote_comm_id or 0)
         return client if client and client.request and client.request == server.request else None
 
-    def sharing_port(self, end: End, port_space: int) -> Iterator[End]:
-        """The other ids that were seen to bind its local port."""
-        for other in self._by_id.values():
-            if (
-                other.lport == end.lport
-                and other is not end
-                and other.id
-                and not other.id.inbound
-                and other.id.state != "IDLE"
-                and other.id.port_space == port_space
-                and end.netns in (None, other.netns)
-            ):
+    def await_queue_pair(self, end: End) -> None:
+        """Call it once the peer's QP number is known."""
+        waiting = self._by_peers_qp.setdefault((end.device, end.remote_qpn), [])
+        if end not in waiting:
+            waiting.append(end)
+
+    def of_queue_pair(self, device: str | None, peer: Peer, pid: int | None) -> End | None:
+        """The end for which a queue pair is being connected, if the CM negotiated that."""
+        for end in self._by_peers_qp.get((device, peer.qpn), ()):
+            is_same = peer.gid in (None, end.rgid) and end.pid in (None, pid)
+            if is_same and end.stage is not Stage.DONE:
+                self._stop_awaiting(end)
+                return end
+        # No hook has seen the request that such an end is about to accept.
+        waiting = (each for each in self._listed_requests if each.stage is Stage.REQUESTED)
+        return next((each for each in waiting if each.pid == pid), None)
+
+    def holding(self, port: int | None, netns: int | None) -> Iterator[End]:
+        """The ids that have bound a local port, in any port space."""
+        for other in self._holders.get(port, ()):
+            if not (netns and other.netns) or netns == other.netns:
                 yield other
 
     def destroy(self, end: End, time_ns: int) -> None:
         end.destroyed = True
+        self._free_port(end)
         if end.id:
             self._by_id.pop(end.id.key, None)
         self.linger(end, time_ns)
@@ -225,6 +163,41 @@ class Ends:
             if end.destroyed or not (end.id or end.stage in (Stage.CONNECTING, Stage.OPEN)):
                 _discard(self._by_comm_id, end.comm_id, end)
                 _discard(self._by_requester, end.remote_comm_id, end)
+                self._stop_awaiting(end)
+
+    def _free_port(self, end: End) -> None:
+        if end in (holders := self._holders.get(end.lport, {})):
+            del holders[end]
+            if not holders:
+                del self._holders[end.lport]
+
+    def _stop_awaiting(self, end: End) -> None:
+        if end in (waiting := self._by_peers_qp.get(key := (end.device, end.remote_qpn), [])):
+            waiting.remove(end)
+            if not waiting:
+                del self._by_peers_qp[key]
+
+    def _unlist(self, place: Place, record: HookRecord, pid: int | None = None) -> End | None:
+        """Several namespaces may each have an id in one place."""
+        if not (ends := self._listed.get(place)):
+            return None
+        if not (
+            end := next((each for each in ends if pid in (None, each.pid) or not each.pid), None)
+        ):
+            return None
+        ends.remove(end)
+        if not ends:
+            del self._listed[place]
+        # The hooks' own account replaces what the listing could only infer.
+        end.conn, end.stage = record.number, Stage.NEW
+        return end
+
+    def _listed_sender(self, record: HookRecord, mad: Mad, sent: bool) -> End | None:
+        """An attempt that is older than the tracer shows itself by resending its request."""
+        if not (sent and mad.addresses and mad.service_id):
+            return None
+        source, destination = mad.addresses[:2], mad.addresses[2:]
+        return self._unlist(place_of(mad.service_id >> 16, source, destination), record)
 
     def _find(self, cm: CmId) -> End | None:
         if end := self._by_comm_id.get(cm.comm_id):

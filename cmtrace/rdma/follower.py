@@ -1,26 +1,29 @@
 """Joins each hook record to its end, and hands it to the layer that it came from."""
 
-from typing import Protocol
+from collections.abc import Iterable
 
 from cmtrace.events import Call
-from cmtrace.rdma.decode import CmId, HookRecord, Id
-from cmtrace.rdma.ends import End, Ends
+from cmtrace.rdma import qp_causes
+from cmtrace.rdma.callers import Callers
+from cmtrace.rdma.decode import Caller, CmId, HookRecord, Id, Resource
+from cmtrace.rdma.end import End, Hindrance, Stage
+from cmtrace.rdma.ends import Ends, place_of
+from cmtrace.rdma.holders import Holders
+from cmtrace.rdma.host import Host
 from cmtrace.rdma.ids import Ids, call_fields
 from cmtrace.rdma.mad import Mad
+from cmtrace.rdma.outages import Outages
 from cmtrace.rdma.outcomes import Emit, Outcomes
+from cmtrace.rdma.queue_pairs import QueuePairs
+from cmtrace.rdma.recovery import Recovery
+from cmtrace.rdma.resources import Resources
+from cmtrace.rdma.stalls import Stalls
 from cmtrace.rdma.wire import Wire
 
 _SENDING = ("mad_sent", "cm_send_handler")
 _REQUEST_HANDLER = "cma_ib_req_handler"
-
-
-class Host(Protocol):
-    """What a follower asks about the host that it traces."""
-
-    def module_of_owner(self, owner: bytes) -> str | None: ...
-    def module_at(self, address: int) -> str | None: ...
-    def netdev_of(self, device: str, port_number: int) -> str | None: ...
-    def name_owner(self, end: End) -> str: ...
+_OF_PORTS = ("ib_dispatch_event", "del_gid", "add_modify_gid")
+_OF_TRANSPORTS = ("xprt_setup_rdma", "rpcrdma_xprt_connect")
 
 
 class Follower:
@@ -29,31 +32,82 @@ class Follower:
         host: Host,
         emit: Emit,
         capacity: int,
+        stall_ns: int,
         sees_ids: bool,
         sees_mad_layer: bool,
     ) -> None:
         """Without the MAD layer's tracepoints, ib_cm's callback shows each received message."""
         self._host, self._emit = host, emit
         self._receiving = "mad_received" if sees_mad_layer else "cm_recv_handler"
-        self.ends = Ends(capacity)
-        self._outcomes = Outcomes(self.ends, emit)
-        self.wire = Wire(self.ends, self._outcomes, emit, sees_ids)
-        self._ids = Ids(self.ends, self._outcomes, emit, host.name_owner)
+        self.ends, self.outages = Ends(capacity), Outages()
+        self.outcomes = Outcomes(self.ends, self.outages, emit, stall_ns)
+        self.stalls = Stalls(self.outages, emit, host, stall_ns)
+        self.wire = Wire(self.ends, Holders(self.ends, host), self.outcomes, emit, sees_ids)
+        self.queue_pairs = QueuePairs(self.ends, self.outcomes, emit, host, capacity)
+        self._resources, self._callers, self._recovery = Resources(), Callers(), Recovery(self.ends)
+        self._ids = Ids(self.ends, self.outcomes, self._resources, emit, host)
+
+    def all(self) -> list[End]:
+        return [*self.ends.all(), *self.queue_pairs.all()]
+
+    def add_listed(self, ends: Iterable[End]) -> None:
+        """Those that are older than the tracer."""
+        for end in ends:
+            time_ns = end.listed_ns or 0
+            if end.via == "cm":
+                local, remote = (end.laddr, end.lport), (end.raddr, end.rport)
+                self.ends.add_listed(place_of(end.port_space or 0, local, remote), end)
+            elif end.state == "ERR":
+                end.broken = Hindrance(time_ns, qp_causes.OLDER_ERROR)
+            if end.qpn and end.stage is Stage.OPEN:
+                self.queue_pairs.add_listed(end)
+            self.stalls.follow([end], HookRecord("listing", time_ns, 0))
 
     def follow(self, record: HookRecord) -> None:
-        if record.message:
-            self._follow_message(record, record.message)
-        elif record.id:
-            self._follow_id(record, record.id)
-        elif record.cm:
-            self._follow_cm_id(record, record.cm)
+        self.outcomes.release(record.time_ns)
+        if record.site in _OF_PORTS:
+            self._follow_port(record)
+        elif end := self._follow_end(record):
+            self.stalls.follow([end], record)
 
-    def _follow_message(self, record: HookRecord, mad: Mad) -> None:
+    def _follow_end(self, record: HookRecord) -> End | None:
+        if record.message:
+            return self._follow_message(record, record.message)
+        if record.id:
+            return self._follow_id(record, record.id)
+        if record.cm:
+            return self._follow_cm_id(record, record.cm)
+        if record.qp:
+            return self.queue_pairs.follow(record, record.qp)
+        if record.resource:
+            self._follow_resource(record, record.resource)
+        elif record.login:
+            self._recovery.login(record, record.login)
+        elif record.site in _OF_TRANSPORTS:
+            self._callers.transport(record, self._caller_of(record))
+        else:
+            self._recovery.follow(record)
+        return None
+
+    def _follow_port(self, record: HookRecord) -> None:
+        device, port, time_ns = record.device or "", record.port_number, record.time_ns
+        if record.gid:
+            change = (
+                self.outages.gid_removed if record.site == "del_gid" else self.outages.gid_added
+            )
+            change(device, port, record.gid, time_ns)
+        elif record.status:
+            self.outages.port_down(device, port, self._host.netdev_of(device, port), time_ns)
+        else:
+            self.outages.port_up(device, port, time_ns)
+        self.stalls.follow((end for end in self.all() if end.device == device), record)
+
+    def _follow_message(self, record: HookRecord, mad: Mad) -> End:
         # A callback is about a message that has been seen: a request in it is no new one.
         fresh = record.site in ("mad_sent", self._receiving)
         end = self.ends.of_message(record, mad, sent=record.site in _SENDING, fresh=fresh)
         if record.device and not end.id:
-            end.device = record.device
+            end.device, end.device_port = record.device, record.port_number
             end.netdev = self._host.netdev_of(record.device, record.port_number)
         if record.site == "mad_sent":
             self.wire.sent(end, record, mad)
@@ -63,29 +117,62 @@ class Follower:
             self.wire.callback(end, record, mad)
         if record.site == self._receiving:
             self.wire.received(end, record, mad)
+        return end
 
-    def _follow_id(self, record: HookRecord, facts: Id) -> None:
-        if not (end := self.ends.of_id(record, facts)):
-            return
-        if not end.id:
-            end.module = self._host.module_of_owner(facts.owner)
-        end.device = record.device or end.device
+    def _follow_id(self, record: HookRecord, facts: Id) -> End | None:
+        pid, module = self._host.identify(facts.owner)
+        if not (end := self.ends.of_id(record, facts, pid)):
+            return None
+        is_new, end.device = not end.id, record.device or end.device
         end.learn_from_id(record, facts)
-        self._outcomes.state(end, record)
+        if is_new:
+            end.pid, end.module, end.named = end.pid or pid, module, self._host.name_owner(end)
+        if facts.ifindex and not facts.source and record.status:
+            end.netdev = self._host.interface(end, facts.ifindex)
+        if not facts.inbound and facts.state != "IDLE":
+            self.ends.hold_port(end)
+        if record.site == "id_created" and module:
+            end.caller = self._callers.of_new_id(end, record, self._caller_of(record))
+        self.outcomes.state(end, record)
+        if module:
+            self._recovery.follow_id(end, record)
         self._ids.follow(end, record, facts)
+        return end
 
-    def _follow_cm_id(self, record: HookRecord, cm: CmId) -> None:
+    def _follow_cm_id(self, record: HookRecord, cm: CmId) -> End:
         end = self.ends.of_cm_id(record, cm)
         end.device = record.device
         if not end.handler:
             end.handler = cm.handler
             if not end.id and record.site != _REQUEST_HANDLER:
                 self._name_direct_user(end, cm)
-        self._outcomes.state(end, record)
+        self.outcomes.state(end, record)
         if record.returned:
             self._emit(Call, end, record, call_fields(record.site, record.status))
             if record.site == _REQUEST_HANDLER:
                 self._ids.request_handled(end, record, cm)
+        return end
+
+    def _follow_resource(self, record: HookRecord, request: Resource) -> None:
+        if not (pid := self._host.identify(request.owner)[0]):
+            return
+        if record.site != "do_exit":
+            self._resources.follow(record, request, pid)
+            return
+        # Its ids are destroyed after this, and any attempt of theirs has the failure then.
+        attempts = (end for end in self.ends.all() if end.pid == pid and end.ready_ns)
+        want = self._resources.unexplained(pid, record.time_ns)
+        if want and all(end.stage in (Stage.OPEN, Stage.DONE) for end in attempts):
+            end = End(record.number, "verbs", Stage.CONNECTING, "client", settled=True)
+            end.owner, end.pid, end.netns = request.owner, pid, request.netns or None
+            end.device = want.record.device
+            self.outcomes.fail(end, record, want.failure)
+
+    def _caller_of(self, record: HookRecord) -> Caller | None:
+        """A worker of the kernel's is none."""
+        return (
+            record.caller if record.caller and self._host.identify(record.caller.owner)[0] else None
+        )
 
     def _name_direct_user(self, end: End, cm: CmId) -> None:
         """IPoIB and SRP use ib_cm without rdma_cm, and only their callbacks say who they are."""

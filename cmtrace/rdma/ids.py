@@ -1,14 +1,17 @@
 """Follows rdma_cm's ids: the calls that their owners make, and the events that they are given."""
 
 import errno
-from collections.abc import Callable
 
 from cmtrace.events import Call
-from cmtrace.model.text import endpoint
 from cmtrace.rdma import causes
+from cmtrace.rdma.binds import Binds
 from cmtrace.rdma.decode import CmId, HookRecord, Id
-from cmtrace.rdma.ends import End, Ends, Failure, Stage
+from cmtrace.rdma.end import End, Failure, Stage
+from cmtrace.rdma.ends import Ends
+from cmtrace.rdma.holders import Holders
+from cmtrace.rdma.host import Host
 from cmtrace.rdma.outcomes import Emit, Outcomes
+from cmtrace.rdma.resources import Resources
 from cmtrace.rdma.stopwatch import Stopwatch
 
 _UNBOUND = ("IDLE", "ADDR_BOUND")
@@ -36,11 +39,20 @@ _CONNECTED = ("ESTABLISHED", "DREQ_SENT", "DREQ_RCVD", "TIMEWAIT")
 _CONNECT_OUTCOMES = ("ESTABLISHED", "REJECTED", "CONNECT_ERROR")
 _RESOLUTIONS = ("ADDR_RESOLVED", "ADDR_ERROR", "ROUTE_RESOLVED", "ROUTE_ERROR")
 _PORT_SPACE_IB = 0x13F
+#: rdma_cm tries these without asking whether they apply, and EINVAL says that they do not.
+_TRIED = ("ib_send_cm_dreq", "ib_send_cm_drep", "ib_send_cm_mra", "ib_prepare_cm_mra")
 
 
 def call_fields(function: str, status: int) -> dict[str, object]:
     error = causes.errno_name(status)
-    return {"function": function, "status": status, "ok": not status, "errno": error}
+    harmless = "probe" if function in _TRIED and error == "EINVAL" else None
+    return {
+        "function": function,
+        "status": status,
+        "ok": not status,
+        "errno": error,
+        "harmless": harmless,
+    }
 
 
 def _stage_at_first_sight(end: End, record: HookRecord, facts: Id) -> Stage:
@@ -61,9 +73,11 @@ def _stage_at_first_sight(end: End, record: HookRecord, facts: Id) -> Stage:
 
 class Ids:
     def __init__(
-        self, ends: Ends, outcomes: Outcomes, emit: Emit, name_owner: Callable[[End], str]
+        self, ends: Ends, outcomes: Outcomes, resources: Resources, emit: Emit, host: Host
     ) -> None:
-        self._ends, self._outcomes, self._emit, self._name_owner = ends, outcomes, emit, name_owner
+        self._ends, self._outcomes, self._resources = ends, outcomes, resources
+        self._emit, self._host, self._holders = emit, host, Holders(ends, host)
+        self._binds = Binds(self._holders, outcomes, emit)
 
     def follow(self, end: End, record: HookRecord, facts: Id) -> None:
         resolves_again = end.stage is Stage.DONE and record.event in _RESOLUTIONS
@@ -76,7 +90,7 @@ class Ids:
                 end.stage = Stage.CONNECTING
                 end.stopwatch.start("handshake", record.time_ns)
             case "cm_disconnect":
-                end.closed_by = end.closed_by or "local"
+                self._disconnect(end, record)
             case "cm_event_handler":
                 self._event(end, record, facts)
             case "cm_event_done":
@@ -84,7 +98,7 @@ class Ids:
                     self._drop(end, record)
             case "cm_id_destroy":
                 self._destroy(end, record)
-            case _ if record.returned:
+            case site if site.startswith("rdma_") and record.returned:
                 self._return(end, record, facts)
             case _:
                 self._entry(end, record, facts)
@@ -96,12 +110,19 @@ class Ids:
         if record.status == -errno.ENOMEM and offered:
             self._drop(end, record)
         elif record.status and not offered:
-            listeners = [self._name(other) for other in self._listeners(end)]
+            listeners = self._holders.names(self._holders.listeners(end))
             end.evidence = causes.of_unoffered_request(end, record.status, listeners)
+
+    @staticmethod
+    def _disconnect(end: End, record: HookRecord) -> None:
+        if not end.closed_by:
+            end.closed_by, end.closing_ns = "local", record.time_ns
 
     def _entry(self, end: End, record: HookRecord, facts: Id) -> None:
         if record.site == "rdma_disconnect" and end.stage is Stage.OPEN:
-            end.closed_by = end.closed_by or "local"
+            self._disconnect(end, record)
+        if record.site == "rdma_reject":
+            self._give_up(end, record)
         if record.site == "rdma_accept" and end.stage in (Stage.REQUESTED, Stage.CONNECTING):
             end.call = record.site
         # Listening and resolving bind the id if they must, and that is no step of its own.
@@ -110,6 +131,8 @@ class Ids:
         states, phase, stage = _STEPS[record.site]
         if facts.state in states:
             end.call, end.stage = record.site, stage
+            if record.site == "rdma_bind_addr":
+                self._binds.begin(end, record)
             if phase:
                 end.stopwatch.start(phase, record.time_ns)
 
@@ -119,7 +142,13 @@ class Ids:
         if probing and record.site == "rdma_bind_addr":
             end.call = None
             return
-        self._emit(Call, end, record, call_fields(record.site, record.status))
+        fields = call_fields(record.site, record.status)
+        if record.site == end.call == "rdma_bind_addr" and record.status:
+            end.call = None
+            end.stopwatch.stop(record.time_ns)
+            self._binds.fail(end, record, self._binds.judge(end, record, facts), fields)
+            return
+        self._emit(Call, end, record, fields)
         if record.site == end.call:
             end.call = None
             if record.site == "rdma_accept":
@@ -148,12 +177,12 @@ class Ids:
             if record.site == "rdma_listen":
                 self._outcomes.listen(end, record, facts.backlog)
             return
-        holders = [self._name(other) for other in self._ends.sharing_port(end, facts.port_space)]
-        failure = causes.of_address_error(end, record.site, record.status, holders)
-        if record.site in ("rdma_bind_addr", "rdma_listen"):
-            self._outcomes.fail_to_listen(end, record, failure)
+        if record.site == "rdma_listen":
+            self._outcomes.fail_to_listen(end, record, self._binds.judge(end, record, facts))
         elif record.site == "rdma_resolve_addr":
-            self._outcomes.fail(end, record, failure)
+            self._outcomes.fail(end, record, self._binds.judge(end, record, facts))
+        elif record.site == "rdma_resolve_route" and record.status == -errno.ENODEV:
+            self._outcomes.fail(end, record, causes.of_address_error(end, "", record.status))
         else:
             step = record.site.removesuffix("_locked")
             # An iWARP driver may open its TCP connection within the call.
@@ -168,11 +197,13 @@ class Ids:
         match record.event:
             case "ADDR_RESOLVED" | "ROUTE_RESOLVED":
                 end.stopwatch.stop(record.time_ns)
+                end.ready_ns = end.ready_ns or record.time_ns
             case "CONNECT_REQUEST":
-                end.requested_ns = end.requested_ns or record.time_ns
+                end.requested_ns = end.ready_ns = end.requested_ns or record.time_ns
             case "ESTABLISHED":
                 self._outcomes.connect(end, record)
                 self._outcomes.accept(end, record)
+                end.unconfirmed = False
             case "DISCONNECTED" if not record.status:
                 self._outcomes.close(end, record)
             case _ if failure := self._judge(end, record):
@@ -183,13 +214,14 @@ class Ids:
         error = causes.errno_name(record.status)
         match record.event:
             case "ADDR_ERROR":
-                return causes.of_address_error(end, "resolving the address", record.status)
+                step, way = "resolving the address", self._host.way_to(end)
+                return causes.of_address_error(end, step, record.status, way)
             case "ROUTE_ERROR":
                 return causes.of_error("resolving the route", record.status, "no_route")
             case "CONNECT_ERROR":
                 return causes.of_error("completing the connection", record.status)
             case "DISCONNECTED" if record.cm:
-                return causes.of_silence(end, "DREQ", end.retries, error)
+                return causes.of_failed_send(end, "DREQ", error)
             case "DISCONNECTED":
                 return causes.of_error("the connection", record.status)
             case "DEVICE_REMOVAL":
@@ -210,27 +242,29 @@ class Ids:
         if not waiting or (record.cm and record.cm.state != "IDLE"):
             return causes.of_neighbor_change(end)
         message = "REP" if end.role == "server" else end.request.name if end.request else "request"
-        return causes.of_silence(end, message, end.retries, error)
+        if not record.cm:  # iWARP has no messages
+            return causes.of_silence(end, message, 0, error)
+        return causes.of_failed_send(end, message, error)
+
+    def _give_up(self, end: End, record: HookRecord) -> None:
+        """The application may have failed at something between two steps."""
+        if end.stage in (Stage.RESOLVING, Stage.CONNECTING, Stage.REQUESTED):
+            end.evidence = end.evidence or self._resources.behind(end, record.time_ns)
 
     def _destroy(self, end: End, record: HookRecord) -> None:
-        resolving = end.stage is Stage.RESOLVING and end.stopwatch.running
+        self._give_up(end, record)
+        resolving = end.stage is Stage.RESOLVING and (end.stopwatch.running or end.evidence)
         if end.stage is Stage.CONNECTING and end.cm_state in _CONNECTED:
             end.stage = Stage.DONE  # a full ring took its outcome, and that loss is reported
         elif end.stage is Stage.CONNECTING or resolving:
             self._outcomes.fail(end, record, causes.of_abandonment(end))
         elif end.stage is Stage.REQUESTED and not end.request:
-            self._outcomes.reject(end, record, Failure("consumer_reject", "the application closed"))
+            failure = end.evidence or Failure("consumer_reject", "the application closed")
+            self._outcomes.reject(end, record, failure)
         else:
             self._outcomes.close(end, record)
         self._ends.destroy(end, record.time_ns)
 
     def _drop(self, end: End, record: HookRecord) -> None:
-        backlogs = (other.id.backlog for other in self._listeners(end) if other.id)
+        backlogs = (other.id.backlog for other in self._holders.listeners(end) if other.id)
         self._outcomes.reject(end, record, causes.of_full_queue(end, next(backlogs, None)))
-
-    def _listeners(self, end: End) -> list[End]:
-        others = self._ends.sharing_port(end, (end.service_id or 0) >> 16)
-        return [other for other in others if other.stage is Stage.LISTENING]
-
-    def _name(self, end: End) -> str:
-        return f"{endpoint(end.laddr, None)} ({self._name_owner(end)})"

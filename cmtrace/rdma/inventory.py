@@ -1,82 +1,115 @@
-"""The connection manager's ids that exist now, as rows of `sockets`."""
+"""The ids and the queue pairs without the CM that exist now, as rows of `sockets`."""
 
-from collections.abc import Container
-from typing import NamedTuple
+import time
+from collections.abc import Hashable
 
-from cmtrace.events import Event, Socket, make
-from cmtrace.host import processes, rdma_ids
-from cmtrace.host.rdma_ids import Id
+from cmtrace.events import NS_PER_S, Event, Socket
+from cmtrace.host.clock import kernel_ns
 from cmtrace.loader.objects import open_object
-from cmtrace.model.addresses import WILDCARDS
 from cmtrace.model.matching import select
-from cmtrace.model.memo import Memo
-from cmtrace.model.paths import Endpoint
+from cmtrace.rdma.end import End, Stage
+from cmtrace.rdma.follower import Follower
 from cmtrace.rdma.host import LiveHost
+from cmtrace.rdma.preexisting import Listed, Listing
+from cmtrace.rdma.reporter import Reporter
+from cmtrace.rdma.stalls import state_of, waiting_since
+from cmtrace.rdma.tracer import RdmaTracer
 from cmtrace.session.session import Plan, Session
 from cmtrace.session.tracer import Tracer
 
-
-class _Holder(NamedTuple):
-    """The process or module that has an id."""
-
-    fields: dict[str, object]
-    #: By the filters on owners and namespaces.
-    wanted: bool
+_FIRST_PAUSE_NS = NS_PER_S // 20
 
 
-class IdLister(Tracer):
-    def __init__(self, session: Session) -> None:
-        self._session = session
+def _key(end: End) -> Hashable:
+    if end.via == "verbs":
+        return end.device, end.qpn
+    return end.laddr, end.lport, end.raddr, end.rport, end.pid
+
+
+class Lister(Tracer):
+    def __init__(self, session: Session, tracer: RdmaTracer | None) -> None:
+        """A tracer knows what a listing does not: for how long each end has been as it is."""
+        self._session, self._tracer = session, tracer
         if not session.probes:  # the filters on owners and namespaces are kept in maps
             sizes = {"rdma_ring": session.options.buffer_size}
             session.load(Plan(open_object("rdma"), [], sizes, {}))
-        self._owner_tests = session.filters.tests("owner")
         self._host = LiveHost(session.owners)
 
     def sockets(self) -> list[Event]:
-        found = rdma_ids.ids()
-        self._host.refresh()
-        listeners = {each.local for each in found if each.state == "LISTEN"}
-        holders = Memo(self._holder)
-        rows = [self._row(each, holders[each.pid, each.module], listeners) for each in found]
-        by_ends = {(row.laddr, row.lport, row.raddr, row.rport): row for row in rows}
-        for row in rows:
-            if row.raddr and (other := by_ends.get((row.raddr, row.rport, row.laddr, row.lport))):
-                row.peer_pid, row.peer_comm, row.peer_netns = other.pid, other.comm, other.netns
-                row.remote_qpn = other.qpn
-        pairs = zip(found, rows, strict=True)
-        wanted = [row for each, row in pairs if holders[each.pid, each.module].wanted]
-        return select(wanted, self._session.selection.address_tests)
+        follower, (listing, found) = self._follower(), self._look()
+        if self._tracer:
+            self._tracer.catch_up()
+        else:
+            listing, found = self._watch(follower, listing, found)
+        now_ns = kernel_ns()
+        for end, qp_state in found if self._tracer else ():
+            if qp_state == "ERR":
+                follower.queue_pairs.found_in_error((end.device, end.qpn or 0), now_ns)
+        known = {_key(end): end for end in follower.all() if end.stage is not Stage.DONE}
+        rows = [self._row(follower, each, known.get(_key(each.end)), now_ns) for each in found]
+        return Reporter(self._session, holds=False).wanted(Socket, rows)
 
     def open_counts(self) -> list[Event]:
-        connected = [row for row in self.sockets() if getattr(row, "state", None) == "CONNECT"]
-        return select(connected, self._session.filters.tests("outcome"))
+        """It is asked again and again, so it leaves the adapters alone."""
+        self._host.refresh()
+        ids = [end for end, _ in Listing(self._host, kernel_ns(), queue_pairs=False).ids()]
+        ends = [end for end in ids if end.state == "CONNECT"]
+        ends += self._tracer.follower.queue_pairs.all() if self._tracer else []
+        rows = ((end, dict[str, object](state=end.state, conn=None)) for end in ends)
+        wanted = Reporter(self._session, holds=False).wanted(Socket, rows)
+        return select(wanted, self._session.filters.tests("outcome"))
 
-    def _holder(self, pid_and_module: tuple[int | None, str | None]) -> _Holder:
-        session, (pid, module) = self._session, pid_and_module
-        if not (pid and (process := processes.describe(pid))):
-            wanted = bool(select([make(Socket, comm=module)], self._owner_tests))
-            return _Holder({"comm": module}, wanted and session.selection.wants_netns(0))
-        # The kernel does not say which namespace an id is in, so its owner's stands for that.
-        owner, netns = session.owners.of_process(process), processes.netns(pid)
-        wanted = session.selection.wants(owner) and session.selection.wants_netns(netns or 0)
-        return _Holder(session.owners.fields(bytes(owner)) | session.netns_fields(netns), wanted)
+    def _follower(self) -> Follower:
+        if self._tracer:
+            return self._tracer.follower
+        options = self._session.options
+        sizes = options.max_connections, options.stall_ns
+        return Follower(self._host, lambda *_: None, *sizes, sees_ids=True, sees_mad_layer=True)
 
-    def _row(self, found: Id, holder: _Holder, listeners: Container[Endpoint]) -> Event:
-        (laddr, lport), (raddr, rport) = found.local, found.remote
-        # An id that a listener gave birth to has the listener's port.
-        serves = any((address, lport) in listeners for address in (laddr, *WILDCARDS))
-        return make(
-            Socket,
-            time=self._session.clock.now(),
-            proto="rdma",
-            **holder.fields,
-            **{"laddr": laddr, "lport": lport, "raddr": raddr, "rport": rport},
-            role="server" if serves else "client" if raddr else None,
-            port=lport if serves else rport,
-            ok=True,
-            state=found.state,
-            device=found.device,
-            netdev=self._host.netdev_of(found.device, found.port_number or 1),
-            qpn=found.qpn,
-        )
+    def _look(self) -> tuple[Listing, list[Listed]]:
+        self._host.refresh()
+        listing = Listing(self._host, kernel_ns())
+        return listing, [*listing.ids(), *listing.queue_pairs()]
+
+    def _watch(
+        self, follower: Follower, listing: Listing, found: list[Listed]
+    ) -> tuple[Listing, list[Listed]]:
+        """One look cannot tell a set-up from a stall, so it looks again while any such remains."""
+        began_ns, pause_ns = kernel_ns(), _FIRST_PAUSE_NS
+        first = {_key(end): end for end, _ in found}
+        while True:
+            doubtful = [end for end, _ in found if waiting_since(end) or end.state == "ERR"]
+            same = [
+                end for end in doubtful if (old := first.get(_key(end))) and old.stage is end.stage
+            ]
+            left_ns = began_ns + self._session.options.stall_ns - kernel_ns()
+            if not same or left_ns <= 0:
+                break
+            time.sleep(min(pause_ns, left_ns) / NS_PER_S)
+            (listing, found), pause_ns = self._look(), 2 * pause_ns
+        for end in same:
+            end.listed_ns = began_ns
+        ends = [end for end, _ in found]
+        listing.note_outages(follower.outages, ends)
+        follower.add_listed(ends)
+        return listing, found
+
+    def _row(
+        self, follower: Follower, listed: Listed, known: End | None, now_ns: int
+    ) -> tuple[End, dict[str, object]]:
+        # A listener's row has its device, which its end may not have.
+        end = known if known and listed.end.stage is not Stage.LISTENING else listed.end
+        end.peer = end.peer or listed.end.peer
+        fields: dict[str, object] = {"state": listed.end.state, "conn": None}
+        fields["age_ns"] = end.opened_ns and now_ns - end.opened_ns
+        if not (found := follower.stalls.hindrance(end, now_ns)):
+            return end, fields
+        since_ns, failure = found
+        is_certain = failure.cause in ("port_down", "address_removed") or failure == end.ending
+        has_lasted = now_ns - since_ns >= self._session.options.stall_ns
+        if is_certain or has_lasted:
+            end.cause = failure.cause
+            fields |= {"ok": False, "cause": failure.cause, "detail": failure.detail}
+            fields["stalled_ns"] = now_ns - since_ns if has_lasted else None
+            fields["cm_state"] = state_of(end) if end.via == "cm" else None
+        return end, fields

@@ -1,19 +1,20 @@
 """Offers RDMA to live traces. Most hosts have none, so the rest is imported only when needed."""
 
 from cmtrace.host import modules
-from cmtrace.rdma.modules import MODULES, built_in
+from cmtrace.rdma.modules import BRINGING, MODULES, built_in
 from cmtrace.session.protocols import Protocol, register
 from cmtrace.session.session import Plan, Session
 from cmtrace.session.tracer import Tracer
 
 
 def _start(session: Session) -> list[Tracer]:
-    from cmtrace.rdma.inventory import IdLister
+    from cmtrace.rdma.inventory import Lister
     from cmtrace.rdma.tracer import RdmaTracer
 
-    tracers: list[Tracer] = [RdmaTracer(session)] if session.filters.events else []
+    tracer = RdmaTracer(session) if session.filters.events else None
+    tracers: list[Tracer] = [tracer] if tracer else []
     lists = session.options.lists_sockets or session.options.counts_sockets is not None
-    return [*tracers, IdLister(session)] if lists and _present(session) else tracers
+    return [*tracers, Lister(session, tracer)] if lists and _present(session) else tracers
 
 
 def _plan(session: Session, choice: str) -> Plan:
@@ -23,7 +24,7 @@ def _plan(session: Session, choice: str) -> Plan:
 
 
 def _present(session: Session) -> bool:
-    return bool(modules.instance("ib_cm")) or built_in(session, "ib_cm")
+    return any(modules.instance(name) or built_in(session, name) for name in BRINGING)
 
 
 register(
@@ -32,7 +33,7 @@ register(
         _start,
         _plan,
         modules=MODULES,
-        brought_by="ib_cm",
+        brought_by=BRINGING,
         present=_present,
         own_filters=("device",),
     )

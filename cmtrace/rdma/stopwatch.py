@@ -9,17 +9,17 @@ class Stopwatch:
     def __init__(self, created_ns: int | None = None, run_delay_ns: int | None = None) -> None:
         self._created_ns, self._run_delay_ns = created_ns, run_delay_ns
         self._spent: Counter[str] = Counter()
-        self._since_ns = 0
+        self.since_ns = 0
         self.running: str | None = None
 
     def start(self, phase: str, time_ns: int) -> None:
         if phase != self.running:
             self.stop(time_ns)
-            self.running, self._since_ns = phase, time_ns
+            self.running, self.since_ns = phase, time_ns
 
     def stop(self, time_ns: int) -> None:
         if self.running:
-            self._spent[self.running] += time_ns - self._since_ns
+            self._spent[self.running] += time_ns - self.since_ns
         self.running = None
 
     def finish(self, time_ns: int, run_delay_ns: int | None) -> dict[str, object]:

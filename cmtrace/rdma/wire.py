@@ -6,24 +6,28 @@ rdma_cm id, a received message is only evidence, and the event that the id is gi
 
 from cmtrace.events import Call, Message
 from cmtrace.rdma import causes, consumers
+from cmtrace.rdma.causes import CANCELLED
 from cmtrace.rdma.decode import HookRecord
-from cmtrace.rdma.ends import End, Ends, Stage
+from cmtrace.rdma.end import End, Stage
+from cmtrace.rdma.ends import Ends
+from cmtrace.rdma.holders import Holders
 from cmtrace.rdma.mad import REQUESTS, Mad
 from cmtrace.rdma.outcomes import Emit, Outcomes
 
-#: Two members of enum ib_wc_status. The kernel cancels a message once it has had its answer.
-_CANCELLED, _TIMED_OUT = 5, 20
 _RESENT = (*REQUESTS, "REP", "DREQ")
 
 
 class Wire:
-    def __init__(self, ends: Ends, outcomes: Outcomes, emit: Emit, sees_ids: bool) -> None:
-        self._ends, self._outcomes, self._emit, self.sees_ids = ends, outcomes, emit, sees_ids
+    def __init__(
+        self, ends: Ends, holders: Holders, outcomes: Outcomes, emit: Emit, sees_ids: bool
+    ) -> None:
+        self._ends, self._holders, self._outcomes, self._emit = ends, holders, outcomes, emit
+        self.sees_ids = sees_ids
 
     def sent(self, end: End, record: HookRecord, mad: Mad) -> None:
         end.learn_from_message(mad, sent=True)
         if mad.name in _RESENT:
-            end.retries = record.retries
+            end.retries, end.send_status = record.retries, None
         self._message(end, record, mad, "sent", record.retries)
         if mad.name in REQUESTS:
             if end.stage is Stage.NEW:
@@ -33,12 +37,14 @@ class Wire:
         elif mad.name in ("REJ", "SIDR_REP") and mad.refuses:
             self._sent_refusal(end, record, mad)
         elif mad.name in ("REP", "SIDR_REP"):
+            end.unconfirmed |= mad.name == "REP" and end.stage is Stage.REQUESTED
             self._outcomes.accept(end, record)
             self._end_lookup(end, record, mad)
         elif mad.name == "RTU":
             self._outcomes.connect(end, record)
         elif mad.name == "DREQ":
             end.closed_by = end.closed_by or "local"
+            end.closing_ns = end.closing_ns or record.time_ns
             if end.stage is Stage.NEW:
                 end.stage = Stage.OPEN
 
@@ -46,10 +52,17 @@ class Wire:
         end.learn_from_message(mad, sent=False)
         end.repeats = end.repeats + 1 if mad == end.last_received else 0
         end.last_received = mad
+        end.received_ns = end.received_ns if end.repeats else record.time_ns
+        end.acknowledged |= mad.name == "MRA"
+        end.unconfirmed &= mad.name != "RTU"
+        if mad.name in ("REQ", "REP") and end.stage in (Stage.NEW, Stage.CONNECTING):
+            self._ends.await_queue_pair(end)
         self._message(end, record, mad, "received", end.repeats)
         if mad.name in REQUESTS:
             if end.stage is Stage.NEW:
                 end.stage, end.requested_ns = Stage.REQUESTED, record.time_ns
+                if client := self._ends.client_of(end):
+                    end.peer, client.peer = client, end
         elif mad.name in ("REJ", "SIDR_REP") and mad.refuses:
             self._received_refusal(end, record, mad)
         elif mad.name == "DREQ":
@@ -64,23 +77,31 @@ class Wire:
 
     def send_callback(self, end: End, record: HookRecord, mad: Mad) -> None:
         self.callback(end, record, mad)
-        if end.id or mad.name not in _RESENT:
+        # The cancel of a request may come after the connection has sent something else.
+        if mad.name not in _RESENT or (mad.name in REQUESTS and end.stage is Stage.OPEN):
             return
-        if record.status == _TIMED_OUT:
+        end.send_status = record.status
+        if end.id or not record.status:
+            return
+        if record.status != CANCELLED:
             end.retries = record.retries
-            self._outcomes.fail(end, record, causes.of_silence(end, mad.name, record.retries, None))
-        elif record.status == _CANCELLED and mad.name == "DREQ":
+            self._outcomes.fail(end, record, causes.of_failed_send(end, mad.name, None))
+        elif mad.name == "DREQ":
             self._outcomes.close(end, record)
+        else:
+            end.unconfirmed = False
 
     def callback(self, end: End, record: HookRecord, mad: Mad) -> None:
         fields = {"function": record.site, "status": record.status, "detail": mad.name}
-        self._emit(Call, end, record, fields | {"ok": record.status in (0, _CANCELLED)})
+        self._emit(Call, end, record, fields | {"ok": record.status in (0, CANCELLED)})
 
     def _sent_refusal(self, end: End, record: HookRecord, mad: Mad) -> None:
         failure = causes.of_refusal(end, mad, sent=True)
         if end.stage is Stage.REQUESTED:
             if end.evidence:
                 failure = end.evidence._replace(refusal=mad)
+            elif failure.cause == "no_listener":
+                failure = failure._replace(detail=self._no_listener(end) or failure.detail)
             elif failure.cause == "consumer_reject" and self._never_offered(end):
                 failure = causes.of_unoffered_request(end, 0, ())._replace(refusal=mad)
             self._outcomes.reject(end, record, failure)
@@ -88,6 +109,12 @@ class Wire:
             self._outcomes.fail(end, record, failure)
         elif end.stage is Stage.CONNECTING:
             end.evidence = failure
+
+    def _no_listener(self, end: End) -> str | None:
+        """Only with the ids is it known that no other device has one."""
+        sees_all = self.sees_ids and end.lport
+        elsewhere = self._holders.open_elsewhere(end)
+        return elsewhere or (causes.of_no_listener(end).detail if sees_all else None)
 
     def _never_offered(self, end: End) -> bool:
         return self.sees_ids and not end.id and bool(end.request and end.request.addresses)

@@ -13,13 +13,14 @@ from cmtrace.host.output import say
 from cmtrace.model import shortages
 from cmtrace.model.batch import Batch, Health, View
 from cmtrace.model.filters import Filters
-from cmtrace.model.text import plural
+from cmtrace.model.text import duration, endpoint, plural, printable, process
 
 if TYPE_CHECKING:
     from cmtrace.session.live import Live
 
 _BANNER_WIDTH = 80 - len("cmtrace: ")
 _HEALTH_S = 10
+_PENDING_NAMED = 3
 _QUIET_S, _REDRAW_S = 1, 0.2
 
 
@@ -71,6 +72,7 @@ class Status(View):
         self._warn()
         if not self._totals:
             return
+        self._say_pending()
         harmless = f" ({self._harmless:,} harmless)" if self._harmless else ""
         say(
             f"{plural(self._events, 'event')} in {time.monotonic() - self._started:.1f} s, "
@@ -78,6 +80,17 @@ class Status(View):
         )
         if self._of_command and not (self._events or self._told.lost):
             say(f"{self._nothing_seen()}; name lookups (DNS) are not traced")
+
+    def _say_pending(self) -> None:
+        pending = self._live.pending_attempts()
+        for event in pending[:_PENDING_NAMED]:
+            peer, own = endpoint(event.raddr, event.rport), endpoint(None, event.lport)
+            what = f"a connect to {peer}" if event.role == "client" else f"a request on {own}"
+            waited = duration(getattr(event, "stalled_ns", 0))
+            whose = process(event.comm, event.pid)
+            say(printable(f"still pending after {waited}: {what} ({whose}); {event.detail}"))
+        if more := pending[_PENDING_NAMED:]:
+            say(f"still pending: {len(more):,} more")
 
     def _nothing_seen(self) -> str:
         session = self._live.session

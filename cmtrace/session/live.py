@@ -178,6 +178,11 @@ class Live:
         counts = [each for tracer in self.tracers for each in tracer.open_counts()]
         return matching.select(self._named(Batch(counts)).events, self._last_tests)
 
+    def pending_attempts(self) -> list[Event]:
+        """Each set-up that is still under way, as the stall that it would be."""
+        found = [each for tracer in self.tracers for each in tracer.pending_attempts()]
+        return self._named(Batch(found)).events
+
     def shortages(self) -> list[str]:
         return [shortages.warning(*each) for each in self.session.refusals().items()]
 
@@ -303,7 +308,7 @@ class Live:
                 if name in protocol.modules and protocol.name in hooked:
                     with self._noting(f"{name} was loaded, and is not traced"):
                         hooked[protocol.name].hook_module(name)
-                if name == protocol.brought_by and protocol.name not in self.traced:
+                if name in protocol.brought_by and protocol.name not in self.traced:
                     with self._noting(f"{title} is not traced"):
                         self._start(protocol)
                         self._note(f"{name} was loaded, so {title} is traced from now on")

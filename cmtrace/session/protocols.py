@@ -19,8 +19,8 @@ class Protocol(NamedTuple):
     plan: Callable[[Session, str], Plan] | None = None
     #: The modules in which it has hooks.
     modules: tuple[str, ...] = ()
-    #: If a host can be without the protocol: the module that brings it, and whether it is here.
-    brought_by: str | None = None
+    #: If a host can be without the protocol: the modules that bring it, and whether it is here.
+    brought_by: tuple[str, ...] = ()
     present: Callable[[Session], bool] = lambda session: True
     #: The filters that only its events can pass.
     own_filters: tuple[str, ...] = ()

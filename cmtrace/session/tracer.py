@@ -32,6 +32,10 @@ class Tracer:
         """The open connections, each row with a `count`."""
         return []
 
+    def pending_attempts(self) -> list[Event]:
+        """As far as the filters on owners and addresses want them."""
+        return []
+
     def close(self) -> None:
         """Frees what the session does not own."""
 

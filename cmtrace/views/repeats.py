@@ -22,7 +22,7 @@ _MOST_SORTS = 4096
 
 _alike_in = attrgetter(
     *("event", "host", "proto", "comm", "netns", *words.PLACE_FIELDS),
-    *("role", "laddr", "raddr", "port", "nat_addr", "nat_port"),
+    *("role", "laddr", "raddr", "port", "nat_addr", "nat_port", "via", "device", "caller_comm"),
     *("ok", "errno", "cause", "harmless", "reject_reason", "drop_reason", "drop_netns", "rule"),
 )
 _FIGURES = re.compile(r"\d[\d.,]*(?:[KMGT]\b| (?:us|ms|s|min|h|bytes?)\b)?")

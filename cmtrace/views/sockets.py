@@ -72,6 +72,8 @@ def _status(row: Socket) -> str:
         parts.append(words.translation(row))
     if row.device:
         parts.append(f"RDMA on {row.device}" + (f", qp {row.qpn}" if row.qpn else ""))
+    if row.via == "verbs":
+        parts[-1] += f" to {row.remote_qpn}"
     return printable(", ".join(parts))
 
 

@@ -17,10 +17,18 @@ from cmtrace.events import (
     State,
 )
 from cmtrace.model.memo import Memo
-from cmtrace.model.text import amount, duration, endpoint, plural, printable, shortened
+from cmtrace.model.text import amount, duration, endpoint, plural, printable, process, shortened
 
 PHASE_ORDER = ["socket", "bind", "resolve_addr", "resolve_route", "app", "route", "handshake"]
-PHASE_ORDER += ["wakeup", "setup", "runqueue", "accept_queue"]
+PHASE_ORDER += [
+    "wakeup",
+    "setup",
+    "runqueue",
+    "accept_queue",
+    "create_qp",
+    "modify_qp",
+    "disconnect",
+]
 #: What place() reads.
 PLACE_FIELDS = ("pod", "container_name", "container", "netns_name")
 #: The kinds of event that are steps on the way to an outcome.
@@ -153,6 +161,10 @@ def notes(event: Event, with_phases: bool) -> list[str]:
     said = [event.detail, phases(event) if with_phases else None]
     if event.event in ("message", "call") or event.private_data:
         said.append(rdma_facts(event))
+    elif event.via == "verbs":
+        said.append(queue_pair(event))
+    elif event.caller_pid and event.event in ("connect", "listen"):
+        said.append(f"for {process(event.caller_comm, event.caller_pid)}")
     return [printable(note) for note in said if note]
 
 
@@ -178,12 +190,32 @@ def drop_place(event: Event) -> str:
 
 
 def phases(event: Event) -> str | None:
+    apart = {"create_qp": event.create_qp_ns, "modify_qp": event.modify_qp_ns}
+    apart["disconnect"] = event.disconnect_ns
+    beside = ", ".join(f"{name} {duration(ns)}" for name, ns in apart.items() if ns is not None)
     if event.setup_ns is None or not event.phases_ns:
-        return None
+        return beside or None
     names = sorted(event.phases_ns, key=phase_rank)
     parts = " + ".join(f"{name} {duration(event.phases_ns[name])}" for name in names)
     waited = f"; waited {duration(event.runqueue_ns)} for a CPU" if event.runqueue_ns else ""
-    return f"set-up {duration(event.setup_ns)} = {parts}{waited}"
+    return f"set-up {duration(event.setup_ns)} = {parts}{waited}" + f"; of that, {beside}" * bool(
+        beside
+    )
+
+
+def queue_pair(event: Event) -> str | None:
+    """What the two ends of a connection without the CM must agree on."""
+    if not event.qpn:
+        return None
+    parts = [f"{event.qp_type} qp {event.qpn}" + f" to {event.remote_qpn}" * bool(event.remote_qpn)]
+    parts.append(f"{event.device}" + f" port {event.device_port}" * bool(event.device_port))
+    if event.gid_index is not None:
+        parts.append(f"GID index {event.gid_index}" + f" ({event.gid_type})" * bool(event.gid_type))
+    if event.rgid and not event.raddr:
+        parts.append(f"GID {event.lgid or '?'} to {event.rgid}")
+    if event.remote_lid:
+        parts.append(f"to LID {event.remote_lid}")
+    return ", ".join(parts)
 
 
 def rdma_facts(event: Event) -> str | None:

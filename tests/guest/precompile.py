@@ -8,10 +8,11 @@ from cmtrace.host.syscalls import MACHINE
 from cmtrace.loader import bcc, bcc_compiler
 from cmtrace.loader.objects import open_object
 from cmtrace.rdma import hooks as rdma
+from cmtrace.rdma.modules import MODULES
 from cmtrace.session.session import CGROUP_NAME, owner_hooks
 from cmtrace.tcp import hooks as tcp
 
-_REACH = rdma.Reach(mad_layer=False, ids=False, rdma_cm=True)
+_REACH = rdma.Reach(private=False, loaded=MODULES)
 HOOKS = {
     "tcp": [
         *(tcp.WALK, tcp.WATCH, tcp.LIST, tcp.COUNT),

@@ -6,7 +6,7 @@ import pytest
 
 from cmtrace.causes import CAUSES
 from cmtrace.rdma import causes, mad
-from cmtrace.rdma.ends import End
+from cmtrace.rdma.end import End
 from tests.rdma import mads
 
 CLIENT = End(1, role="client", laddr="192.0.2.1", lport=40000, raddr="192.0.2.2", rport=7000)

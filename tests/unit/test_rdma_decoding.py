@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from cmtrace.guide import explain
 from cmtrace.rdma import causes, consumers, mad, vocabulary
-from cmtrace.rdma.ends import End
+from cmtrace.rdma.end import End
 from tests.rdma import mads
 
 NVME, RDS = 4420, 18634
@@ -83,7 +83,13 @@ def test_the_ari_is_read_by_its_reason(reason, ari, words):
     [
         (NVME, None, struct.pack("<HH", 0, 8), "the NVMe target refused I/O queue 3: invalid ORD"),
         (1, "nvme_rdma", b"\0\0\6\0", "the NVMe target refused I/O queue 3: no resources"),
-        (RDS, None, b"\1\0\0\0", "RDS refused the connection: incompatible protocol version"),
+        (
+            RDS,
+            None,
+            b"\1\0\0\0",
+            "RDS refused with code 1, which it sends when both ends connect at once, for a stale "
+            "connection, when it cannot make one, and for another protocol version",
+        ),
         (None, None, b"\xc2\0\0\0\0\1\0\6", "the SRP target refused the login: the channel limit"),
         (NVME, None, b"", None),
         (NVME, None, struct.pack("<HH", 1, 8), None),

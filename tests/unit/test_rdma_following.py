@@ -23,9 +23,10 @@ def follow(steps, capacity=1000):
     """Gives the follower, and how many events of each kind each end had."""
     counts = Counter()
     follower = Follower(
-        SimpleNamespace(name_owner=None),
+        SimpleNamespace(tcp_listener=lambda port: None),
         lambda kind, end, seen, fields: counts.update([(kind.event, end.conn)]),
         capacity,
+        stall_ns=10**9,
         sees_ids=False,
         sees_mad_layer=True,
     )

@@ -1,0 +1,28 @@
+"""Finds the process at whose request a kernel module makes an id."""
+
+from cmtrace.model.memo import Memo
+from cmtrace.rdma.decode import Caller, HookRecord
+from cmtrace.rdma.end import End
+
+
+class Callers:
+    """A module that reconnects does so in a worker, but for the same object of its own."""
+
+    def __init__(self) -> None:
+        #: By module and object. None where the kernel made the object by itself.
+        self._known: Memo[tuple[str | None, int], list[Caller | None]] = Memo(lambda _: [None])
+        #: The NFS transport that each worker is connecting.
+        self._transports: dict[int, int] = {}
+
+    def transport(self, record: HookRecord, caller: Caller | None) -> None:
+        if record.site == "xprt_setup_rdma":
+            self._known["rpcrdma", record.context][0] = caller
+        else:
+            self._transports[record.thread] = record.context
+
+    def of_new_id(self, end: End, record: HookRecord, caller: Caller | None) -> Caller | None:
+        if not (context := self._transports.pop(record.thread, record.context)):
+            return caller
+        known = self._known[end.module, context]
+        known[0] = caller or known[0]
+        return known[0]
