@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from cmtrace.host import sock_diag
+from tests.live.world import eventually
 from tests.rdma.fabric import shell
 
 _CONTROLS = "/proc/fs/nfsd"
@@ -25,8 +27,42 @@ def _unmount(point):
 
 
 @contextmanager
+def _daemon(command, log):
+    with log.open("w") as file, subprocess.Popen(command.split(), stderr=file) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+@contextmanager
+def _rpcbind(root):
+    """Version 4 can do without, but the server dials it all the same, and would be refused."""
+    shell("""
+        grep -q ^_rpc: /etc/passwd || echo _rpc:x:111:65534::/run/rpcbind:/bin/false >> /etc/passwd
+        mkdir -p /run/rpcbind
+    """)
+    with _daemon("rpcbind -f", root / "rpcbind.log"):
+        eventually(lambda: len(sock_diag.listening([111])) == 2, "rpcbind, on IPv4 and IPv6")
+        yield
+
+
+@contextmanager
+def _client_records(root):
+    """Unless it is told that it had no clients, the server lets no file be opened for 90 s."""
+    pipes, log = root / "pipes", root / "nfsdcld.log"
+    shell(f"mkdir {pipes}; mount -t rpc_pipefs none {pipes}")
+    try:
+        with _daemon(f"nfsdcld --foreground --debug -p {pipes} -s {root}/clients", log):
+            eventually(lambda: "Starting event dispatch" in log.read_text(), "nfsdcld")
+            yield
+    finally:
+        shell(f"umount {pipes}")
+
+
+@contextmanager
 def nfs_server(address, port):
-    """Version 4 alone, which needs no rpcbind. The kernel listens on every address of the port."""
+    """Version 4 alone. The kernel listens on every address of the port."""
     with ExitStack() as undo:
         root = Path(undo.enter_context(tempfile.TemporaryDirectory()))
         folder, point = root / "export", root / "mounted"
@@ -40,10 +76,10 @@ def nfs_server(address, port):
         shell(f"exportfs -i -o rw,fsid=0,insecure,no_root_squash,no_subtree_check *:{folder}")
         undo.callback(shell, "exportfs -ua; exportfs -f")
 
+        undo.enter_context(_rpcbind(root))
         # It answers the kernel's questions about exports. They wait for it, so we need not.
-        mountd = subprocess.Popen(["rpc.mountd", "--foreground", "-N", "2", "-N", "3"])
-        undo.callback(mountd.wait)
-        undo.callback(mountd.kill)
+        undo.enter_context(_daemon("rpc.mountd --foreground -N 2 -N 3", root / "mountd.log"))
+        undo.enter_context(_client_records(root))
 
         undo.callback(shell, f"echo 0 > {_CONTROLS}/threads")
         shell(f"""
@@ -51,7 +87,6 @@ def nfs_server(address, port):
             echo -3 > versions
             echo rdma {port} > portlist
             echo 1 > threads
-            echo Y > v4_end_grace  # or no file could be opened for 90 s
         """)
         undo.callback(_unmount, point)
         options = f"vers=4.2,proto=rdma,port={port},retry=0"
