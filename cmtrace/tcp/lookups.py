@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from cmtrace.host import conntrack, holders, paths, processes, procnet, sock_diag, symbols
+from cmtrace.host import conntrack, holders, paths, processes, procnet, rdma_ids, sock_diag, symbols
 from cmtrace.host.namespaces import Namespaces
 from cmtrace.host.netlink import Endpoint
 from cmtrace.host.recent import Recent, timed
@@ -16,6 +16,7 @@ from cmtrace.model.addresses import address_text
 from cmtrace.model.text import decode_name
 from cmtrace.session.owners import Owner, pod_or_container
 from cmtrace.session.session import Session
+from cmtrace.tcp import rdma_listeners
 from cmtrace.tcp.listeners import Listener, Listeners
 from cmtrace.tcp.outcome import Outcome, OutcomeNames
 
@@ -132,6 +133,12 @@ class Lookups:
         """If the listener's accept queue is full, or has turned requests away."""
         return self._ask(self._overflowed_queue, listener.netns, listener.inode, listener.port)
 
+    def rdma_listener(self, netns: int, port: int) -> Owner | None:
+        """The process or module that listens on the port for RDMA."""
+        # One list serves every port of a scan.
+        ports = self._ask(rdma_listeners.by_port, self._namespaces, netns) or {}
+        return self._ask(self._rdma_owner, netns, *ports[port]) if port in ports else None
+
     def conntrack(self, netns: int) -> conntrack.State | None:
         return self._ask(paths.conntrack_state, self._namespaces, netns)
 
@@ -165,6 +172,15 @@ class Lookups:
 
     def _socket_owner(self, netns: int, inode: int) -> Owner:
         return self._owner(processes.owners_of([inode], netns).get(inode))
+
+    def _rdma_owner(self, netns: int, *listeners: rdma_ids.Id) -> Owner | None:
+        if not (found := rdma_listeners.first_in(netns, listeners)):
+            return None
+        if not found.pid:
+            return Owner(comm=found.module)
+        # The kernel names the thread that made the id.
+        pid = processes.status_number(found.pid, "Tgid")
+        return self._owner(processes.describe(pid) if pid else None)
 
     def _port_holders(
         self, netns: int, ports: range, raddr: str | None, rport: int | None

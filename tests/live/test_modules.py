@@ -1,12 +1,13 @@
 """Modules that are loaded after the trace has started."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
 import cmtrace
 from tests.live.timeouts import overflow_conntrack
-from tests.live.world import FUNCTION_HOOKS, PORT, drained, eventually, only
+from tests.live.world import FUNCTION_HOOKS, PORT, SERVER, drained, eventually, failing_with, only
 from tests.rdma import fabric
 
 pytestmark = [pytest.mark.own_run, pytest.mark.needs(*FUNCTION_HOOKS)]
@@ -42,6 +43,17 @@ def test_conntrack(request, net, how):
         overflow_conntrack(net, request.getfixturevalue("conntrack_limit"))
         assert only(drained(tracer), "connect", ok=False).cause == "conntrack_full"
         assert tracer.notes == []
+
+
+def test_a_refusal_does_not_load_rdma(net, how):
+    """Its detail would name a listener for RDMA, and to ask for those loads ib_core."""
+    fabric.remove()
+    fabric.shell("modprobe -ra iw_cm ib_uverbs ib_core")
+    with cmtrace.trace(events="connect", **how) as tracer:
+        with failing_with("ECONNREFUSED"):
+            net.client.connect(SERVER[4], PORT)
+        assert only(drained(tracer), "connect").detail == f"nothing listens on {SERVER[4]}:{PORT}"
+    assert not Path("/sys/module/ib_core").exists()
 
 
 def test_rdma(request, how):

@@ -35,6 +35,7 @@ THERE = "run `cmtrace --port 5432` on 192.0.2.2"
 SYN = "the SYN to 192.0.2.2:5432"
 ROUTE = "the route leaves by eth0 for 192.0.2.254"
 NGINX = Owner(9, "nginx")
+RPING = {"rdma_listener": Owner(812, "rping")}
 
 
 def path(arrives=None, leaves=False, to=SERVER, virtual=False, entries=(), xdp=()):
@@ -146,6 +147,15 @@ CASES = [
     (failed("ECONNREFUSED", "reset_received", "NO_SOCKET"), "no_listener",
      "nothing listens on 192.0.2.2:5432; its listener (postgres, pid 812) closed 4.00 s earlier",
      listener("0.0.0.0", NOW_NS - 4 * 10**9)),
+    (failed("ECONNREFUSED", "reset_received", "NO_SOCKET"), "no_listener",
+     "port 5432 is open for RDMA only (rping, pid 812)", RPING),
+    (record("reject", "failed", None, "NO_SOCKET"), "no_listener",
+     "port 5432 is open for RDMA only (nvmet_rdma)", {"rdma_listener": Owner(comm="nvmet_rdma")}),
+    (failed("ECONNREFUSED", "reset_received", "NO_SOCKET"), "no_listener",
+     "port 5432 is open on 127.0.0.1 only (postgres, pid 812)", listener("127.0.0.1") | RPING),
+    (failed("ECONNREFUSED", "reset_received", "NO_SOCKET"), "no_listener",
+     "nothing listens on 192.0.2.2:5432; its listener (postgres, pid 812) closed 4.00 s earlier",
+     listener("0.0.0.0", NOW_NS - 4 * 10**9) | RPING),
     (failed("ECONNREFUSED", "", "NO_SOCKET", destination={"address": address("::1"), "port": 80}),
      "no_listener", "nothing listens on [::1]:80 (after DNAT)"),
     (failed("ECONNREFUSED", "reset_received", "NO_SOCKET"), "no_listener",

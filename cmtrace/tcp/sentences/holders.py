@@ -127,6 +127,8 @@ def missing_listener(c: Case) -> str:
         last = max(gone, key=lambda each: each.closed_ns)
         ago = duration(c.time_ns - last.closed_ns)
         return f"{sentence}; its listener{who(last.owner)} {_end_of(c, last)} {ago} earlier"
+    if not present and (owner := c.lookups.rdma_listener(to.netns, to.port)):
+        return f"port {to.port} is open for RDMA only{who(owner)}"
     other = _listener_elsewhere(c)
     if other and ip_address(to.address).is_loopback:
         return f"{sentence}, which is {c.netns_name(to.netns)}'s own loopback{other}"
