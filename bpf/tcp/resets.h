@@ -8,6 +8,7 @@
 #define LEAST_OF_TLS 256      /* bytes that a handshake moves in each direction */
 #define LONGEST_GREETING 512  /* of a server that speaks first, as SSH and MySQL do */
 #define LONGEST_CHECK 4096    /* the answer to a health check */
+#define PERFTEST_GOODBYE 5    /* "done" and a zero */
 
 DEFINE_EVIDENCE(NOTHING_LOST, 49);
 DEFINE_EVIDENCE(PROBE, 50); /* it was made only to see whether it would work */
@@ -26,6 +27,14 @@ INLINE bool could_be_tls(struct sock *sk, const struct totals *totals)
 {
 	return totals->bytes_sent >= LEAST_OF_TLS && totals->bytes_received >= LEAST_OF_TLS &&
 	       READ(TCP_SOCK(sk)->data_segs_out) > 1 && READ(TCP_SOCK(sk)->data_segs_in) > 1;
+}
+
+/* perftest's two ends answer each message with one of its size. Then each writes a goodbye, and closes
+ * without reading the other's. Which of them resets, and how, is a race. */
+INLINE bool goodbyes_crossed(const struct totals *totals)
+{
+	return totals->bytes_sent == totals->bytes_received && totals->unread_bytes == PERFTEST_GOODBYE &&
+	       totals->unacked_bytes <= PERFTEST_GOODBYE;
 }
 
 INLINE bool is_lately(u32 jiffies)
@@ -156,7 +165,9 @@ SUBPROGRAM int judge_harm(u32 slot, u64 sk_address, u32 totals_at, u64 peers_key
 
 	struct testimony *theirs = map_find(testimonies, &peers_key);
 
-	if (evidence & EVIDENCE(LATE_DATA)) /* the answer to its own goodbye; its size is not known */
+	if (tls && goodbyes_crossed(totals))
+		harmless = true;
+	else if (evidence & EVIDENCE(LATE_DATA)) /* the answer to its own goodbye; its size is not known */
 		harmless = tls && is_lately(READ(TCP_SOCK(sk)->lsndtime));
 	else if (was_reset && theirs && theirs->outcome.evidence & EVIDENCE(FAILED))
 		harmless = lost_nothing_either(sk, outcome, totals, theirs, tls);

@@ -137,6 +137,38 @@ def test_a_reset(world, ending):
     assert marks(world) == [ENDINGS[ending]] * 2
 
 
+def mirror_each_other(client, server):
+    for _ in range(3):
+        ask(client, server, bytes(108))
+        ask(server, client, bytes(108))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("closes_first", [False, True])
+@pytest.mark.parametrize(
+    ("talk", "last_words", "mark"),
+    [
+        (mirror_each_other, b"done\0", "deliberate_reset"),
+        (mirror_each_other, b"one more thing", None),
+        (shake_hands_as_tls_does, b"+OK\r\n", None),
+    ],
+)
+def test_both_ends_have_the_last_word_as_perftests_do(world, talk, last_words, mark, closes_first):
+    client, server = world.pair()
+    talk(client, server)
+    server.sendall(last_words)
+    client.recv(1, socket.MSG_PEEK)
+    if closes_first:
+        close_alone(server)
+        client.sendall(last_words)
+        assert world.find("close", role="client", cause="data_after_close").harmless == mark
+    else:
+        client.sendall(last_words)
+        server.recv(1, socket.MSG_PEEK)
+        server.close()
+        assert marks(world) == [mark] * 2
+
+
 @pytest.mark.native
 def test_a_client_that_still_reads_has_lost_the_rest_of_its_answer(world):
     client, server = world.pair()
