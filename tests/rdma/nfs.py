@@ -41,6 +41,7 @@ def _rpcbind(root):
     shell("""
         grep -q ^_rpc: /etc/passwd || echo _rpc:x:111:65534::/run/rpcbind:/bin/false >> /etc/passwd
         mkdir -p /run/rpcbind
+        ln -sf /run/rpcbind.sock /var/run/  # on a real host the two folders are one
     """)
     with _daemon("rpcbind -f", root / "rpcbind.log"):
         eventually(lambda: len(sock_diag.listening([111])) == 2, "rpcbind, on IPv4 and IPv6")
