@@ -13,10 +13,16 @@ from cmtrace.model.text import duration, endpoint, plural, printable
 from cmtrace.views import words
 from cmtrace.views.ladder import Ladder
 from cmtrace.views.repeats import Repeats, Run
-from cmtrace.views.timeline import clock_warning, owner_parts, telling_event, title
+from cmtrace.views.timeline import (
+    clock_warning,
+    owner_parts,
+    pairing_warning,
+    side_name,
+    telling_event,
+    title,
+)
 from cmtrace.views.times import local_clock, local_date
 
-_FLOWS_DIFFER = "paired by addresses alone: the flows differ, as they do through some middleboxes"
 #: TCP's ordinary segments are not traced, but these changes happen only as one is sent.
 _SENT_WITH = {"SYN_SENT": "SYN", "FIN_WAIT1": "FIN", "LAST_ACK": "FIN"}
 #: What the two lines and the spaces around the parts take.
@@ -86,10 +92,11 @@ def _drop_on_the_way(offset: str, event: Event, shape: _Shape) -> Iterator[str]:
 def _owner(ladder: Ladder, role: str, shape: _Shape) -> list[str]:
     known = owner_parts(ladder.ends[role]) if role in ladder.ends else ["not seen"]
     process, *where = map(printable, known)
-    whole = " ".join([f"{role}: {process}", *where])
+    who = f"{side_name(ladder, role)}: {process}"
+    whole = " ".join([who, *where])
     if not shape.room or width_of(whole) <= shape.side:
         return [whole]
-    return [*wrap(f"{role}: {process}", shape.side), *(cut(part, shape.side) for part in where)]
+    return [*wrap(who, shape.side), *(cut(part, shape.side) for part in where)]
 
 
 class TextLadders:
@@ -160,10 +167,8 @@ class TextLadders:
             said += f": {outcome.detail}" if outcome.detail else ""
             said += "; still open" if ladder.open_ends else ""
             yield from across(said, "" if outcome.ok else words.colour(outcome), 120)
-        if warning := clock_warning(ladder):
+        for warning in filter(None, (clock_warning(ladder), pairing_warning(ladder))):
             yield from across(f"warning: {warning}", "yellow")
-        if ladder.flows_differ:
-            yield from across(f"warning: {_FLOWS_DIFFER}", "yellow")
 
     def _texts(self, event: Event, shape: _Shape) -> list[str]:
         texts = [_label(event, shape)]

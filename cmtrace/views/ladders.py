@@ -9,7 +9,7 @@ from cmtrace.events import NS_PER_S, Event, Lost, format_time, parse_time
 from cmtrace.model.matching import Test
 from cmtrace.model.paths import is_on_the_way, own_addresses
 from cmtrace.views.ladder import Ladder
-from cmtrace.views.pairing import CROWD, link_of
+from cmtrace.views.pairing import CROWD, link_of, queue_pairs
 
 #: How long a finished connection waits for its other end, or for an event that comes late.
 _PATIENCE_NS = 2 * NS_PER_S
@@ -111,6 +111,8 @@ class Ladders:
             self._queue = sorted(entry for entry in self._queue if entry[1] in self._all)
 
     def _role(self, event: Event) -> str:
+        if event.via == "verbs":
+            return self._side_of_queue_pair(event)
         if not event.conn and is_on_the_way(event):
             return "path"
         if event.role is None and not event.conn:
@@ -118,6 +120,18 @@ class Ladders:
             as_client = link_of(event, own_addresses(event, True), True)
             return "client" if as_client in self._alike else "server"
         return "client" if event.role == "client" else "server"
+
+    def _side_of_queue_pair(self, event: Event) -> str:
+        """Without the CM neither end is the server, so the lesser takes the client's side."""
+        if ladder := self._by_conn.get(event.conn or 0):
+            return next(side for side, conn in ladder.conns.items() if conn == event.conn)
+        own, peer = queue_pairs(event)
+        if own != peer:
+            return "client" if own < peer else "server"
+        # Like hosts give out like numbers. With no GIDs to tell them apart, the first is lesser.
+        alike = self._alike.get(link_of(event, own_addresses(event, True), True))
+        first = alike[-1].identity.first if alike and len(alike[-1].ends) == 1 else event
+        return "client" if (first.host, first.device) == (event.host, event.device) else "server"
 
     def _join_the_sure(self, ladder: Ladder) -> Ladder:
         others = [each for stem in ladder.identity.stems() for each in self._alike.get(stem, ())]

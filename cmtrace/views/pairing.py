@@ -18,13 +18,23 @@ _SAME_START_NS = 10 * NS_PER_S
 _MAX_FACTS = 32
 #: What both ends know of their connection, apart from its flow.
 Link = tuple[object, ...]
+#: A GID and a number. One that is unknown is empty or 0, so that these can be sorted.
+QueuePair = tuple[str, int]
 
 
 def stem_of(flow: str) -> str:
     return flow[:_STEM]
 
 
+def queue_pairs(event: Event) -> tuple[QueuePair, QueuePair]:
+    """Its own and its peer's. One GID is of no use, as the peer then lacks the other."""
+    lgid, rgid = (event.lgid, event.rgid) if event.lgid and event.rgid else ("", "")
+    return (lgid, event.qpn or 0), (rgid, event.remote_qpn or 0)
+
+
 def link_of(event: Event, addresses: Addresses, is_client: bool) -> Link | None:
+    if event.via == "verbs":
+        return (event.via, *sorted(queue_pairs(event))) if event.qpn and event.remote_qpn else None
     (client, client_port), (server, server_port) = addresses
     if not (client and client_port and server and server_port):
         comm_id = event.comm_id if is_client else event.remote_comm_id

@@ -8,7 +8,7 @@ from cmtrace.host.output import Output
 from cmtrace.model.encoding import json_lines
 from cmtrace.views import words
 from cmtrace.views.ladder import Ladder
-from cmtrace.views.timeline import owner, title
+from cmtrace.views.timeline import owner, side_name, title
 
 Entry = dict[str, object]
 
@@ -31,7 +31,7 @@ def _tracks(ladder: Ladder) -> Iterator[tuple[str, str, list[Event]]]:
     """Role, process and events. Each namespace on the way counts as a process."""
     for role, events in ladder.ends.items():
         if role != "path":
-            yield role, owner(events), events
+            yield side_name(ladder, role), owner(events), events
             continue
         for place, drops in groupby(sorted(events, key=words.namespace), words.namespace):
             yield "on the way", place, list(drops)

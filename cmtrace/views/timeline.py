@@ -144,7 +144,31 @@ def _both_sides(ladder: Ladder) -> tuple[Addresses, Addresses]:
     return stages[0], stages[-1]
 
 
+def _queue_pairs(ladder: Ladder) -> dict[str, tuple[str | None, str]]:
+    """The address and name of each side of a connection that was made without the CM."""
+    side, event = max(ladder.events(), key=lambda pair: bool(pair[1].remote_qpn))
+    own = event.laddr or event.lgid, f"qp {event.qpn or '?'}"
+    peer = event.raddr or event.rgid, f"qp {event.remote_qpn or '?'}"
+    return {"client": own, "server": peer} if side == "client" else {"client": peer, "server": own}
+
+
+def side_name(ladder: Ladder, side: str) -> str:
+    return _queue_pairs(ladder)[side][1] if ladder.identity.first.via == "verbs" else side
+
+
+def pairing_warning(ladder: Ladder) -> str | None:
+    if ladder.flows_differ:
+        return "paired by addresses alone: the flows differ, as they do through some middleboxes"
+    first = ladder.identity.first
+    if first.via == "verbs" and len(ladder.ends) > 1 and not (first.lgid and first.rgid):
+        return "paired by QP numbers alone, which other devices may use too"
+    return None
+
+
 def title(ladder: Ladder) -> str:
+    if ladder.identity.first.via == "verbs":
+        ends = (" ".join(filter(None, end)) for end in _queue_pairs(ladder).values())
+        return f"rdma {' <-> '.join(ends)}, without the CM"
     before, after = (" -> ".join(endpoint(*end) for end in each) for each in _both_sides(ladder))
     translated = f", after NAT {after}" if after != before else ""
     return f"{ladder.identity.first.proto} {before}{translated}"

@@ -8,7 +8,7 @@ import pytest
 from cmtrace.model.batch import Batch
 from cmtrace.views.ladders import Ladders
 from cmtrace.views.pairing import CROWD
-from cmtrace.views.timeline import Timeline, title
+from cmtrace.views.timeline import Timeline, pairing_warning, title
 from tests.program import cmtrace, rows
 from tests.unit.samples import CLIENT, SERVER, START_NS, event, recording
 from tests.unit.test_ladders import Drawn
@@ -244,3 +244,72 @@ def test_perfetto_gives_a_router_its_own_track(across_a_router):
         each["args"]["name"] for each in entries if each["ph"] == "M" and each["pid"] == drop["pid"]
     ]
     assert names == ["netns 9 on here", f"on the way {TITLE}"]
+
+
+def queue_pair(own, peer, host, conn, at=0.0, gids=("lgid", "rgid")):
+    """The life of one that was connected without the CM. Each end is a GID and a number."""
+    end = {"proto": "rdma", "via": "verbs", "role": "client", "port": None, "device": "mlx5_0"}
+    end |= {"host": host, "conn": conn, "comm": "train", "pid": conn}
+    end |= {"qpn": own[1], "remote_qpn": peer[1]}
+    end |= {name: gid for name, gid in (("lgid", own[0]), ("rgid", peer[0])) if name in gids}
+    return [event("connect", at, end), event("close", at + 1, end)]
+
+
+def conns(ladders):
+    return sorted(sorted(each.conns.values()) for each in ladders)
+
+
+A17, A18 = ("fe80::a", 17), ("fe80::a", 18)
+B17, B18, C18 = ("fe80::b", 17), ("fe80::b", 18), ("fe80::c", 18)
+
+
+@pytest.mark.parametrize("skew", [-0.5, 0.5])
+@pytest.mark.parametrize(("peer", "host"), [(B17, "b"), (B18, "b"), (A18, "a")])
+def test_queue_pairs_join_and_keep_their_sides_whichever_comes_first(peer, host, skew):
+    ends = [*queue_pair(A17, peer, "a", 1), *queue_pair(peer, A17, host, 2, skew)]
+    (ladder,) = draw(ends)
+    assert ladder.conns == {"client": 1, "server": 2}
+    assert title(ladder) == f"rdma fe80::a qp 17 <-> {peer[0]} qp {peer[1]}, without the CM"
+    assert (ladder.clock_error_ns(), pairing_warning(ladder)) == (0, None)
+
+
+def test_queue_pairs_with_the_same_numbers_on_other_hosts_stay_apart():
+    events = [*queue_pair(A17, B18, "a", 1), *queue_pair(C18, A17, "c", 2, 0.1)]
+    events += [*queue_pair(B17, A18, "b", 3, 0.2), *queue_pair(B18, A17, "b", 4, 500)]
+    assert conns(draw(events)) == [[1, 4], [2], [3]]
+
+
+@pytest.mark.parametrize("gids", [(), ("lgid",), ("lgid", "rgid")])
+@pytest.mark.parametrize("peer", [B17, B18])
+def test_numbers_that_are_used_again_make_another_ladder(peer, gids):
+    events = [*queue_pair(A17, peer, "a", 1, 0, gids), *queue_pair(peer, A17, "b", 2, 0.1, gids)]
+    events += [*queue_pair(peer, A17, "b", 3, 2, gids), *queue_pair(A17, peer, "a", 4, 2.1, gids)]
+    ladders = draw(events)
+    assert conns(ladders) == [[1, 2], [3, 4]]
+    assert [bool(pairing_warning(each)) for each in ladders] == ["rgid" not in gids] * 2
+
+
+def test_one_device_that_uses_a_number_again_is_not_its_own_peer():
+    events = [*queue_pair(A17, B17, "a", 1, 0, ()), *queue_pair(A17, B17, "a", 2, 1.5, ())]
+    assert conns(draw(events)) == [[1], [2]]
+
+
+def test_queue_pairs_that_have_no_peer_yet_stay_apart():
+    nobody = (None, None)
+    ladders = draw([*queue_pair(A17, nobody, "a", 1), *queue_pair(B17, nobody, "b", 2)])
+    assert conns(ladders) == [[1], [2]]
+    assert title(ladders[0]) == "rdma qp ? <-> fe80::a qp 17, without the CM"
+
+
+@pytest.mark.parametrize("form", ["text", "perfetto"])
+def test_neither_queue_pair_is_called_client_or_server(tmp_path, form):
+    recording(tmp_path / "a.jsonl", queue_pair(A17, B18, None, 1), "a")
+    recording(tmp_path / "b.jsonl", queue_pair(B18, A17, None, 1), "b")
+    shown = cmtrace("timeline", "-r", tmp_path, "--format", form).stdout
+    if form == "text":
+        owners = " ".join(shown.splitlines()[1].split())
+        assert owners == "qp 17: train, pid 1 on a | | qp 18: train, pid 1 on b"
+        assert "client" not in shown and "server" not in shown
+    else:
+        tracks = [e for e in json.loads(shown)["traceEvents"] if e["name"] == "thread_name"]
+        assert sorted(each["args"]["name"][:5] for each in tracks) == ["qp 17", "qp 18"]
