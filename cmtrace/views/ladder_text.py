@@ -136,9 +136,10 @@ class TextLadders:
         def across(text: str, colour: str, width: int | None = None) -> list[str]:
             return [self._output.paint(line, colour) for line in shape.across(text, width)]
 
-        events = ladder.events()
-        first = events[0][1]
-        when = f"{local_date(first.time)} {local_clock(first.time, 6)}"
+        rungs = ladder.rungs()
+        start_ns = rungs[0][0]
+        start = format_time(start_ns)
+        when = f"{local_date(start)} {local_clock(start, 6)}"
         heading = f"{when}  {title(ladder)}"
         parts = [heading]
         if len(shape.across(heading)) > 1:
@@ -148,8 +149,8 @@ class TextLadders:
         owners = (_owner(ladder, role, shape) for role in ("client", "server"))
         for client, server in zip_longest(*owners, fillvalue=""):
             yield shape.rung("", client, "", server)
-        for role, event in events:
-            offset = f"+{duration(event.time_ns - first.time_ns)}"
+        for time_ns, role, event in rungs:
+            offset = f"+{duration(time_ns - start_ns)}"
             if len(offset) > shape.offset:
                 offset = offset.replace(" ", "")
             if role == "path":

@@ -119,7 +119,8 @@ def clock_warning(ladder: Ladder) -> str | None:
         return None
     client, server = (ladder.ends[role][0].host or "?" for role in ("client", "server"))
     way = "ahead of" if error_ns > 0 else "behind"
-    return f"the clocks disagree: {server} is at least {duration(abs(error_ns))} {way} {client}"
+    error = f"{server} is at least {duration(abs(error_ns))} {way} {client}"
+    return f"the clocks disagree: {error}, so its events are moved by that much"
 
 
 def _known_parts(event: Event) -> tuple[int, int]:

@@ -1,4 +1,5 @@
 import json
+import re
 from itertools import pairwise
 
 import pytest
@@ -55,6 +56,36 @@ def test_two_recordings_share_a_ladder(tmp_path):
 def test_clocks_that_disagree(tmp_path, skew, words):
     text = cmtrace("timeline", "-r", two_hosts(tmp_path, skew)).stdout
     assert text.count("verdict") == 1 and f"db is at least {words} laptop" in text
+
+
+def resent_request(folder, skew):
+    """The first REQ is lost, so the handshake is far longer than the clocks' error."""
+
+    def message(at, end, name, direction, retries=0):
+        fields = {"message": name, "direction": direction, "retries": retries}
+        return event("message", at + skew * (end is SERVER), end, proto="rdma", **fields)
+
+    client = [message(0, CLIENT, "REQ", "sent"), message(4, CLIENT, "REQ", "sent", 1)]
+    client += [message(4.03, CLIENT, "REP", "received"), message(4.04, CLIENT, "RTU", "sent")]
+    client.append(event("connect", 4.04, proto="rdma", handshake_ns=4_040_000_000, retries=1))
+    server = [message(4.01, SERVER, "REQ", "received"), message(4.02, SERVER, "REP", "sent")]
+    server.append(event("accept", 4.02 + skew, SERVER, proto="rdma", queue_ns=10_000_000))
+    server.append(message(4.05, SERVER, "RTU", "received"))
+    recording(folder / "a.jsonl", client, "laptop")
+    recording(folder / "b.jsonl", server, "db")
+    return folder
+
+
+@pytest.mark.parametrize(("skew", "error_ns"), [(0, None), (-0.5, -49e7), (0.5, 49e7)])
+def test_a_message_never_comes_before_it_was_sent(tmp_path, skew, error_ns):
+    (row,) = rows("timeline", "-r", resent_request(tmp_path, skew))
+    assert row["clock_error_ns"] == error_ns
+    text = cmtrace("timeline", "-r", tmp_path).stdout
+    assert re.findall(r"(\w+ (?:sent|received))", text) == [
+        *("REQ sent", "REQ sent", "REQ received"),
+        *("REP sent", "REP received", "RTU sent", "RTU received"),
+    ]
+    assert ("its events are moved" in text) == bool(skew)
 
 
 def test_reused_addresses_make_separate_ladders(tmp_path):
