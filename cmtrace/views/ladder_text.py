@@ -17,6 +17,7 @@ from cmtrace.views.timeline import (
     clock_warning,
     owner_parts,
     pairing_warning,
+    resent_reply,
     side_name,
     telling_event,
     title,
@@ -166,6 +167,7 @@ class TextLadders:
         if outcome := telling_event(ladder):
             said = f"verdict: {outcome.event} {words.result(outcome)}"
             said += f": {outcome.detail}" if outcome.detail else ""
+            said += f"; {resent}" if outcome.ok and (resent := resent_reply(ladder)) else ""
             said += "; still open" if ladder.open_ends else ""
             yield from across(said, "" if outcome.ok else words.colour(outcome), 120)
         for warning in filter(None, (clock_warning(ladder), pairing_warning(ladder))):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-from cmtrace.events import Event
+from cmtrace.events import Event, Message
 from cmtrace.host.output import Output, say
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import event_objects, json_lines
@@ -101,6 +101,9 @@ def telling_event(ladder: Ladder) -> Event | None:
     outcomes = [each for each in ladder.events() if each[1].event not in words.STEP_KINDS]
     # A drop on the way decides nothing if more happened after it.
     events = [e for role, e in outcomes if role != "path" or e is outcomes[-1][1]]
+    # Nor does an RDMA attempt's stall, once its end has moved on.
+    latest = {e.conn: e for e in events}
+    events = [e for e in events if (e.proto, e.event) != ("rdma", "stall") or e is latest[e.conn]]
     worst_first = sorted(
         events,
         key=lambda e: (
@@ -112,6 +115,13 @@ def telling_event(ladder: Ladder) -> Event | None:
         ),
     )
     return worst_first[0] if events else None
+
+
+def resent_reply(ladder: Ladder) -> str | None:
+    """No outcome tells of it: the client cannot know, and the server's came with the first REP."""
+    messages = (event for event in ladder.ends.get("server", ()) if isinstance(event, Message))
+    retries = [e.retries for e in messages if e.retries and e.message == "REP"]
+    return f"the REP was resent {plural(max(retries), 'time')}" if retries else None
 
 
 def clock_warning(ladder: Ladder) -> str | None:

@@ -88,6 +88,26 @@ def test_a_message_never_comes_before_it_was_sent(tmp_path, skew, error_ns):
     assert ("its events are moved" in text) == bool(skew)
 
 
+@pytest.mark.parametrize(
+    ("until", "verdict"),
+    [
+        (3, "stall no_reply for 3.00 s; still open"),
+        (4, "connect ok 4.00 s; the REP was resent 1 time; still open"),
+    ],
+)
+def test_an_rdma_stall_is_the_verdict_only_while_it_lasts(tmp_path, until, verdict):
+    client, server = CLIENT | {"proto": "rdma"}, SERVER | {"proto": "rdma"}
+    stalled = {"ok": False, "cause": "no_reply", "stalled_ns": 3 * 10**9}
+    events = [event("accept", 0, server)]
+    events += [event("stall", 3, end, **stalled) for end in (client, server)]
+    if until == 4:
+        events.append(event("message", 4, server, message="REP", direction="sent", retries=1))
+        events += [event("stall", 4, end) for end in (client, server)]
+        events.append(event("connect", 4, client, handshake_ns=4 * 10**9))
+    text = cmtrace("timeline", "-r", recording(tmp_path / "one.jsonl", events)).stdout
+    assert f"verdict: {verdict}\n" in text
+
+
 def test_reused_addresses_make_separate_ladders(tmp_path):
     events = [*client_end(), *server_end(conn=2), *client_end(0.5, 3), *server_end(0.5, 4)]
     path = recording(tmp_path / "one.jsonl", sorted(events, key=lambda each: each.time))
