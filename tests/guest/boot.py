@@ -1,4 +1,4 @@
-"""Runs a command in an emulated guest with no network card.
+"""Runs a command in an emulated guest that has no way to any network of this machine.
 
 By hand: python -m tests.guest.boot 6.1 python3 -m pytest tests/live/test_queues.py
 """
@@ -72,8 +72,11 @@ def _make_initramfs(system, folder):
     return folder / "initramfs.cpio"
 
 
-def start(system, folder, command, cpus=1, kernel_flags="", **popen_options):
-    """The guest has the prepared checkout in `folder`/project. Its own disk never changes."""
+def start(system, folder, command, cpus=1, kernel_flags="", cable=None, **popen_options):
+    """The guest has the prepared checkout in `folder`/project. Its own disk never changes.
+
+    It has a network card only with a `cable`: a MAC address, and a socket that carries its frames.
+    """
     variables = shlex.join(f"{name}={value}" for name, value in project.ENVIRONMENT.items())
     (folder / "project/init").write_text(
         _SECOND_STAGE.format(
@@ -89,6 +92,10 @@ def start(system, folder, command, cpus=1, kernel_flags="", **popen_options):
     qemu += ["-initrd", _make_initramfs(system, folder)]
     qemu += ["-drive", f"file={system.disk},format=raw,if=virtio,snapshot=on"]
     qemu += ["-drive", f"file={folder}/project.ext4,format=raw,if=virtio,cache=unsafe"]
+    if cable:
+        qemu += ["-netdev", f"socket,id=cable,fd={cable.plug.fileno()}"]
+        qemu += ["-device", f"virtio-net-pci,netdev=cable,mac={cable.mac},romfile="]
+        popen_options["pass_fds"] = [cable.plug.fileno()]
     return subprocess.Popen(qemu, stdin=subprocess.DEVNULL, **popen_options)
 
 

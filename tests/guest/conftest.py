@@ -113,6 +113,6 @@ def pytest_sessionfinish(session):
         farm.stop()
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def farm(request):
     return request.config.stash[_FARM]
