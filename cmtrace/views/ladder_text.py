@@ -13,10 +13,17 @@ from cmtrace.model.text import duration, endpoint, plural, printable
 from cmtrace.views import words
 from cmtrace.views.ladder import Ladder
 from cmtrace.views.repeats import Repeats, Run
-from cmtrace.views.timeline import clock_warning, owner_parts, telling_event, title
+from cmtrace.views.timeline import (
+    clock_warning,
+    owner_parts,
+    pairing_warning,
+    resent_reply,
+    side_name,
+    telling_event,
+    title,
+)
 from cmtrace.views.times import local_clock, local_date
 
-_FLOWS_DIFFER = "paired by addresses alone: the flows differ, as they do through some middleboxes"
 #: TCP's ordinary segments are not traced, but these changes happen only as one is sent.
 _SENT_WITH = {"SYN_SENT": "SYN", "FIN_WAIT1": "FIN", "LAST_ACK": "FIN"}
 #: What the two lines and the spaces around the parts take.
@@ -86,10 +93,11 @@ def _drop_on_the_way(offset: str, event: Event, shape: _Shape) -> Iterator[str]:
 def _owner(ladder: Ladder, role: str, shape: _Shape) -> list[str]:
     known = owner_parts(ladder.ends[role]) if role in ladder.ends else ["not seen"]
     process, *where = map(printable, known)
-    whole = " ".join([f"{role}: {process}", *where])
+    who = f"{side_name(ladder, role)}: {process}"
+    whole = " ".join([who, *where])
     if not shape.room or width_of(whole) <= shape.side:
         return [whole]
-    return [*wrap(f"{role}: {process}", shape.side), *(cut(part, shape.side) for part in where)]
+    return [*wrap(who, shape.side), *(cut(part, shape.side) for part in where)]
 
 
 class TextLadders:
@@ -129,9 +137,10 @@ class TextLadders:
         def across(text: str, colour: str, width: int | None = None) -> list[str]:
             return [self._output.paint(line, colour) for line in shape.across(text, width)]
 
-        events = ladder.events()
-        first = events[0][1]
-        when = f"{local_date(first.time)} {local_clock(first.time, 6)}"
+        rungs = ladder.rungs()
+        start_ns = rungs[0][0]
+        start = format_time(start_ns)
+        when = f"{local_date(start)} {local_clock(start, 6)}"
         heading = f"{when}  {title(ladder)}"
         parts = [heading]
         if len(shape.across(heading)) > 1:
@@ -141,8 +150,8 @@ class TextLadders:
         owners = (_owner(ladder, role, shape) for role in ("client", "server"))
         for client, server in zip_longest(*owners, fillvalue=""):
             yield shape.rung("", client, "", server)
-        for role, event in events:
-            offset = f"+{duration(event.time_ns - first.time_ns)}"
+        for time_ns, role, event in rungs:
+            offset = f"+{duration(time_ns - start_ns)}"
             if len(offset) > shape.offset:
                 offset = offset.replace(" ", "")
             if role == "path":
@@ -158,12 +167,11 @@ class TextLadders:
         if outcome := telling_event(ladder):
             said = f"verdict: {outcome.event} {words.result(outcome)}"
             said += f": {outcome.detail}" if outcome.detail else ""
+            said += f"; {resent}" if outcome.ok and (resent := resent_reply(ladder)) else ""
             said += "; still open" if ladder.open_ends else ""
             yield from across(said, "" if outcome.ok else words.colour(outcome), 120)
-        if warning := clock_warning(ladder):
+        for warning in filter(None, (clock_warning(ladder), pairing_warning(ladder))):
             yield from across(f"warning: {warning}", "yellow")
-        if ladder.flows_differ:
-            yield from across(f"warning: {_FLOWS_DIFFER}", "yellow")
 
     def _texts(self, event: Event, shape: _Shape) -> list[str]:
         texts = [_label(event, shape)]
