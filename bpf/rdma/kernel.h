@@ -76,6 +76,7 @@ struct ib_gid_attr {
 };
 struct ib_gid_table_entry { struct ib_gid_attr attr; };
 struct ib_gid_table { struct ib_gid_table_entry **data_vec; };
+struct ib_gid_table___inline { struct ib_gid_table_entry *data_vec[1]; }; /* in Linux 7.3 */
 struct sa_path_rec { union ib_gid dgid; union ib_gid sgid; u16 pkey; };
 struct __kernel_sockaddr_storage { u16 ss_family; };
 struct rdma_dev_addr { int bound_dev_if; struct net *net; const struct ib_gid_attr *sgid_attr; };

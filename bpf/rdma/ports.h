@@ -35,7 +35,8 @@ INLINE void record_gid(enum site site, struct ib_gid_attr *entry)
 
 INLINE void on_gid_deletion(struct ib_gid_table *table, u32 index)
 {
-	struct ib_gid_table_entry **entries = READ(table->data_vec);
+	struct ib_gid_table_entry **entries = FIELD_EXISTS(table->data_vec) ?
+		READ(table->data_vec) : ((struct ib_gid_table___inline *)table)->data_vec;
 	struct ib_gid_table_entry *entry = READ(entries[index]);
 
 	record_gid(AT_del_gid, &entry->attr);

@@ -95,7 +95,7 @@ class Fault:
             count = fault.example.count
             fault._tally["by_clients"] = count * bool(trouble.end("client"))
             fault._tally["by_servers"] = count * bool(trouble.end("server"))
-            fault._tally["joined"] = count == 1 and bool(fault.example.raddr)
+            fault._tally["joined"] = int(count == 1 and bool(fault.example.raddr))
         return fault
 
     @property

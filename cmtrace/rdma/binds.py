@@ -30,7 +30,7 @@ class Binds:
         return causes.of_address_error(end, record.site, record.status)
 
     def begin(self, end: End, record: HookRecord) -> None:
-        if end.pid and not end.lport:
+        if end.pid and end.laddr and not end.lport:
             tried = self._tried[end.pid]
             for address in [
                 each for each, ns in tried.items() if ns < record.time_ns - 4 * HOLD_NS

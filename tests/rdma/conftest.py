@@ -8,6 +8,7 @@ import pytest
 from cmtrace.errors import Unavailable
 from tests.rdma import fabric, tracing
 from tests.rdma.librdmacm import Id
+from tests.rdma.verbs import QueuePair
 
 
 @pytest.fixture(scope="session")
@@ -53,6 +54,17 @@ def keep():
 @pytest.fixture
 def new_id(keep):
     return lambda *arguments: keep(Id(*arguments))
+
+
+@pytest.fixture
+def new_qp(keep):
+    return lambda *arguments: keep(QueuePair(*arguments))
+
+
+@pytest.fixture
+def rail():
+    with fabric.second_rail() as made:
+        yield made
 
 
 @pytest.fixture

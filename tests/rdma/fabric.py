@@ -1,10 +1,13 @@
 """Soft-RoCE on one end of a veth pair, and on the other a host that says what a test tells it."""
 
+import itertools
 import socket
 import struct
 import subprocess
 import zlib
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from cmtrace.host.namespaces import run_inside
 from tests.rdma import mads
@@ -19,9 +22,10 @@ ABSENT = "192.0.2.102"
 #: On an interface with no RDMA device.
 PLAIN = "198.51.100.1"
 
-MODULES = "nvmet_rdma nvme_rdma rdma_ucm rdma_cm ib_cm rdma_rxe"
+MODULES = "rpcrdma nvmet_rdma nvme_rdma rdma_ucm rdma_cm ib_cm rdma_rxe"
 _ROCE_PORT = 4791
 _FAR_MAC = "02:00:00:00:00:64"
+_rail_numbers = itertools.count(2)
 
 
 def shell(script):
@@ -61,6 +65,27 @@ END
         ip neighbor add {SILENT} lladdr 02:00:00:00:00:65 dev {NETDEV}
         rdma link add {DEVICE} type rxe netdev {NETDEV}
     """)
+
+
+class Rail(NamedTuple):
+    device: str
+    netdev: str
+    address: str = "198.51.100.129"
+
+
+@contextmanager
+def second_rail():
+    """Another device, on another subnet. After a failed send, Soft-RoCE may never send again."""
+    number = next(_rail_numbers)
+    device, netdev, address = rail = Rail(f"rxe{number}", f"rail{number}")
+    shell(f"""
+        ip link add {netdev} up type veth peer name {netdev}p; ip link set {netdev}p up
+        ip address add {address}/25 dev {netdev}; rdma link add {device} type rxe netdev {netdev}
+    """)
+    try:
+        yield rail
+    finally:
+        shell(f"ip link delete {netdev}")
 
 
 def received_counts():

@@ -6,6 +6,7 @@ import itertools
 import select
 import socket
 import struct
+import sys
 from ctypes import byref, c_char_p, c_int, c_uint8, c_uint32, c_void_p
 from functools import cache
 from typing import NamedTuple
@@ -147,3 +148,10 @@ def join(listener, client):
     client.establish()
     assert server.told() == Told("ESTABLISHED")
     return server
+
+
+if __name__ == "__main__":  # a client that binds its source address, and exits with the errno
+    try:
+        Id().bind(sys.argv[1])
+    except OSError as error:
+        sys.exit(error.errno)

@@ -1,7 +1,6 @@
 """Real programs and a real kernel consumer, from listen to close."""
 
 import json
-import os
 import signal
 import struct
 import subprocess
@@ -12,14 +11,13 @@ from pathlib import Path
 import pytest
 
 import cmtrace
-from tests.rdma import fabric
+from tests.rdma import fabric, nvme
 from tests.rdma.fabric import HERE, HERE_V6
 from tests.rdma.tracing import pick
 
 pytestmark = pytest.mark.guest_only
 
 NVME_PORT, UDADDY_PORT = 4420, 7174
-SUBSYSTEM = "nqn.2024-01.org.example:cmtrace"
 
 
 @pytest.fixture
@@ -125,35 +123,14 @@ def test_ids_that_two_processes_destroy_at_once_each_close_once(trace, spawn):
         assert [trace.story(pid=each.pid).count("close") for each in (server, client)] == [4, 3]
 
 
-def connect_nvme(port):
-    """Gives the controller's name."""
-    fabrics = os.open("/dev/nvme-fabrics", os.O_RDWR)
-    try:
-        os.write(fabrics, f"transport=rdma,traddr={HERE},trsvcid={port},nqn={SUBSYSTEM}".encode())
-        return "nvme" + os.read(fabrics, 100).decode().split(",")[0].removeprefix("instance=")
-    finally:
-        os.close(fabrics)
-
-
 @pytest.fixture
 def nvme_target(port):
-    root = "/sys/kernel/config/nvmet"
-    fabric.shell(f"""
-        [ -d {root} ] || mount -t configfs none /sys/kernel/config
-        cd {root}
-        mkdir subsystems/{SUBSYSTEM} ports/1
-        echo 1 > subsystems/{SUBSYSTEM}/attr_allow_any_host
-        cd ports/1
-        echo rdma > addr_trtype; echo ipv4 > addr_adrfam
-        echo {HERE} > addr_traddr; echo {port} > addr_trsvcid
-        ln -s {root}/subsystems/{SUBSYSTEM} subsystems/
-    """)
-    yield
-    fabric.shell(f"cd {root}; rm ports/1/subsystems/*; rmdir ports/1 subsystems/{SUBSYSTEM}")
+    with nvme.nvme_target(HERE, port):
+        yield
 
 
 def test_the_nvme_host_and_target_are_kernel_modules(trace, nvme_target, port):
-    controller = Path("/sys/class/nvme", connect_nvme(port))
+    controller = nvme.connect(HERE, port)
     queues = int((controller / "queue_count").read_text())
     (controller / "delete_controller").write_text("1")
 
@@ -169,7 +146,7 @@ def test_the_nvme_host_and_target_are_kernel_modules(trace, nvme_target, port):
 def test_an_nvme_reject_is_decoded(trace, new_id, keep):
     listener = new_id().listen(HERE, NVME_PORT)
     with ThreadPoolExecutor() as pool:
-        attempt = pool.submit(connect_nvme, NVME_PORT)
+        attempt = pool.submit(nvme.connect, HERE, NVME_PORT)
         keep(listener.next_request()).reject(struct.pack("<HH", 0, 8))
         assert isinstance(attempt.exception(), OSError)
 

@@ -50,6 +50,13 @@ class Trace:
         CONFIRMED_CAUSES.update(pick(e, "proto", "cause") for e in self.matching(**fields))
         return self.matching(**fields)
 
+    def wait_until(self, test):
+        """The first event that passes."""
+        with self._changed:
+            self._changed.wait_for(lambda: any(map(test, self.events)), PATIENCE_S)
+        assert any(map(test, self.events)), f"the last were {self.events[-6:]}"
+        return next(filter(test, self.events))
+
     def catch_up(self):
         """Waits for all that has happened so far, by making an event that comes after it."""
         port = next(ports)
