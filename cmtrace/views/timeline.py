@@ -101,8 +101,8 @@ def telling_event(ladder: Ladder) -> Event | None:
     outcomes = [each for each in ladder.events() if each[1].event not in words.STEP_KINDS]
     # A drop on the way decides nothing if more happened after it.
     events = [e for role, e in outcomes if role != "path" or e is outcomes[-1][1]]
-    # Nor does an RDMA attempt's stall, once its end has moved on.
-    latest = {e.conn: e for e in events}
+    # Nor does a stall of RDMA's that has ended: what it broke has an outcome of its own.
+    latest = {e.conn: e for e in events if e.event == "stall"}
     events = [e for e in events if (e.proto, e.event) != ("rdma", "stall") or e is latest[e.conn]]
     worst_first = sorted(
         events,

@@ -108,6 +108,13 @@ def test_an_rdma_stall_is_the_verdict_only_while_it_lasts(tmp_path, until, verdi
     assert f"verdict: {verdict}\n" in text
 
 
+def test_a_close_does_not_hide_an_rdma_stall_that_never_ended(tmp_path):
+    client = CLIENT | {"proto": "rdma"}
+    stall = event("stall", 3, client, ok=False, cause="port_down")
+    path = recording(tmp_path / "one.jsonl", [event(end=client), stall, event("close", 4, client)])
+    assert [row["cause"] for row in rows("timeline", "-r", path)] == ["port_down"]
+
+
 def test_reused_addresses_make_separate_ladders(tmp_path):
     events = [*client_end(), *server_end(conn=2), *client_end(0.5, 3), *server_end(0.5, 4)]
     path = recording(tmp_path / "one.jsonl", sorted(events, key=lambda each: each.time))
