@@ -139,6 +139,26 @@ def test_the_outcomes_agree_with_the_wire(run, port):
         assert close["closed_by"] == ("local" if asked else "remote")
 
 
+@pytest.mark.parametrize(
+    ("port", "host", "state"),
+    [
+        (LOSES_REQ, CLIENT, "REQ_SENT"),
+        (LOSES_REP, CLIENT, "REQ_SENT"),
+        (LOSES_REP, SERVER, "REP_SENT"),
+    ],
+)
+def test_an_end_that_waits_for_a_resend_stalls_and_recovers(run, port, host, state):
+    stall, recovery = run.events(host, event="stall", port=port)
+    assert pick(stall, "ok", "cause", "state") == (False, "no_reply", state)
+    assert recovery["ok"]
+    assert 3e9 <= stall["stalled_ns"] < recovery["stalled_ns"]
+    assert recovery["stalled_ns"] > 4e9
+
+
+def test_a_server_that_the_request_never_reached_has_no_stall(run):
+    assert run.events(SERVER, event="stall", port=LOSES_REQ) == []
+
+
 @each_loss
 def test_timeline_has_one_ladder_with_all_of_both_ends(run, port):
     (ladder,) = [each for each in run.ladders if each["events"][0]["port"] == port]
@@ -169,13 +189,36 @@ def test_no_ladder_overstates_how_far_the_clocks_differ(run):
 
 
 def test_why_blames_each_loss_once_and_nothing_else(run):
-    # As it exits, perftest may reset its TCP connection.
-    problems = rows("why", *run.read_both, "--proto", "rdma", status=3)
-    assert sorted(pick(each, "port", "count") for each in problems) == [(LOSES_REQ, 1)]
+    problems = rows("why", *run.read_both, status=3)
+    found = sorted(pick(each, "port", "count", "cause") for each in problems)
+    assert found == [(port, 1, "no_reply") for port, _ in LOSSES]
 
 
-def test_perftest_swaps_its_numbers_over_tcp(run):
+def queue_pair(run, host):
+    """The number that perftest printed for its own."""
+    output = run.program(host, PERFTEST)["output"]
+    return int(re.search(r"local address: .* QPN (\w+)", output)[1], 16)
+
+
+@pytest.mark.parametrize(("host", "peer"), [HOSTS, HOSTS[::-1]])
+def test_perftest_connects_its_queue_pair_without_the_cm(run, host, peer):
     assert {each.port for each in run.crossings} == {LOSES_REQ, LOSES_REP}
-    (ladder,) = [each for each in run.ladders if each["events"][0]["port"] == PERFTEST]
-    owners = {pick(e, "proto", "host", "pid") for e in ladder["events"] if e["event"] == "close"}
-    assert owners == {("tcp", host, run.program(host, PERFTEST)["pid"]) for host in HOSTS}
+    events = [each for each in run.events(host, via="verbs") if each["event"] in OUTCOMES]
+    assert [pick(each, "event", "ok") for each in events] == [("connect", True), ("close", True)]
+    for each in events:
+        assert pick(each, "comm", "pid") == ("ib_send_bw", run.program(host, PERFTEST)["pid"])
+        assert pick(each, "laddr", "qpn") == (ADDRESSES[host], queue_pair(run, host))
+        assert pick(each, "raddr", "remote_qpn") == (ADDRESSES[peer], queue_pair(run, peer))
+
+
+def test_timeline_joins_the_queue_pairs_of_perftest_and_also_its_sockets(run):
+    ladders = [each["events"] for each in run.ladders if each["events"][0]["comm"] != "rping"]
+    closes = [{pick(e, "proto", "host") for e in each if e["event"] == "close"} for each in ladders]
+    for proto in ("tcp", "rdma"):
+        assert closes.count({(proto, host) for host in HOSTS}) == 1
+
+    text = cmtrace("timeline", *run.read_both, "--proto", "rdma", "--comm", "ib_send_bw").stdout
+    assert text.count("verdict:") == 1
+    for host in HOSTS:
+        pid = run.program(host, PERFTEST)["pid"]
+        assert f"qp {queue_pair(run, host)}: ib_send_bw, pid {pid} on {host}" in text
