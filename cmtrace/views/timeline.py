@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-from cmtrace.events import Event
+from cmtrace.events import Event, Message
 from cmtrace.host.output import Output, say
 from cmtrace.model.batch import Batch, View
 from cmtrace.model.encoding import event_objects, json_lines
@@ -101,6 +101,9 @@ def telling_event(ladder: Ladder) -> Event | None:
     outcomes = [each for each in ladder.events() if each[1].event not in words.STEP_KINDS]
     # A drop on the way decides nothing if more happened after it.
     events = [e for role, e in outcomes if role != "path" or e is outcomes[-1][1]]
+    # Nor does an RDMA attempt's stall, once its end has moved on.
+    latest = {e.conn: e for e in events}
+    events = [e for e in events if (e.proto, e.event) != ("rdma", "stall") or e is latest[e.conn]]
     worst_first = sorted(
         events,
         key=lambda e: (
@@ -114,12 +117,20 @@ def telling_event(ladder: Ladder) -> Event | None:
     return worst_first[0] if events else None
 
 
+def resent_reply(ladder: Ladder) -> str | None:
+    """No outcome tells of it: the client cannot know, and the server's came with the first REP."""
+    messages = (event for event in ladder.ends.get("server", ()) if isinstance(event, Message))
+    retries = [e.retries for e in messages if e.retries and e.message == "REP"]
+    return f"the REP was resent {plural(max(retries), 'time')}" if retries else None
+
+
 def clock_warning(ladder: Ladder) -> str | None:
     if not (error_ns := ladder.clock_error_ns()):
         return None
     client, server = (ladder.ends[role][0].host or "?" for role in ("client", "server"))
     way = "ahead of" if error_ns > 0 else "behind"
-    return f"the clocks disagree: {server} is at least {duration(abs(error_ns))} {way} {client}"
+    error = f"{server} is at least {duration(abs(error_ns))} {way} {client}"
+    return f"the clocks disagree: {error}, so its events are moved by that much"
 
 
 def _known_parts(event: Event) -> tuple[int, int]:
@@ -144,7 +155,31 @@ def _both_sides(ladder: Ladder) -> tuple[Addresses, Addresses]:
     return stages[0], stages[-1]
 
 
+def _queue_pairs(ladder: Ladder) -> dict[str, tuple[str | None, str]]:
+    """The address and name of each side of a connection that was made without the CM."""
+    side, event = max(ladder.events(), key=lambda pair: bool(pair[1].remote_qpn))
+    own = event.laddr or event.lgid, f"qp {event.qpn or '?'}"
+    peer = event.raddr or event.rgid, f"qp {event.remote_qpn or '?'}"
+    return {"client": own, "server": peer} if side == "client" else {"client": peer, "server": own}
+
+
+def side_name(ladder: Ladder, side: str) -> str:
+    return _queue_pairs(ladder)[side][1] if ladder.identity.first.via == "verbs" else side
+
+
+def pairing_warning(ladder: Ladder) -> str | None:
+    if ladder.flows_differ:
+        return "paired by addresses alone: the flows differ, as they do through some middleboxes"
+    first = ladder.identity.first
+    if first.via == "verbs" and len(ladder.ends) > 1 and not (first.lgid and first.rgid):
+        return "paired by QP numbers alone, which other devices may use too"
+    return None
+
+
 def title(ladder: Ladder) -> str:
+    if ladder.identity.first.via == "verbs":
+        ends = (" ".join(filter(None, end)) for end in _queue_pairs(ladder).values())
+        return f"rdma {' <-> '.join(ends)}, without the CM"
     before, after = (" -> ".join(endpoint(*end) for end in each) for each in _both_sides(ladder))
     translated = f", after NAT {after}" if after != before else ""
     return f"{ladder.identity.first.proto} {before}{translated}"
