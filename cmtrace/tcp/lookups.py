@@ -176,11 +176,7 @@ class Lookups:
     def _rdma_owner(self, netns: int, *listeners: rdma_ids.Id) -> Owner | None:
         if not (found := rdma_listeners.first_in(netns, listeners)):
             return None
-        if not found.pid:
-            return Owner(comm=found.module)
-        # The kernel names the thread that made the id.
-        pid = processes.status_number(found.pid, "Tgid")
-        return self._owner(processes.describe(pid) if pid else None)
+        return self._owner(processes.describe(found.pid)) if found.pid else Owner(comm=found.module)
 
     def _port_holders(
         self, netns: int, ports: range, raddr: str | None, rport: int | None
