@@ -191,11 +191,11 @@ _TABLE = [
      "the GID index is empty, or of the wrong family or type for the peer",
      "List the GIDs with `ibv_devinfo -v`, and choose the same family and RoCE version at both "
      "ends: NCCL_IB_GID_INDEX, UCX_IB_GID_INDEX or perftest's -x. Indexes differ between hosts."),
-    ("port_down", "rdma", "ENETDOWN",
+    ("port_down", "rdma", "ETIMEDOUT",
      "the RDMA port was down, or went down under the connection or the attempt",
      "See its state in `rdma link`, and when it changed in `dmesg`. Check the interface, the cable "
      "and the switch; InfiniBand also needs a subnet manager."),
-    ("address_removed", "rdma", "ENODEV",
+    ("address_removed", "rdma", "ETIMEDOUT",
      "the local address, and so its GID, went away under the connection or the attempt",
      "Watch `ip monitor address`, and read the log of the DHCP client or network manager. An "
      "address that comes back may have another GID index."),
@@ -204,9 +204,10 @@ _TABLE = [
      "Look at this host: the port in `rdma link`, its address in `ip address`, and the driver's "
      "errors in `dmesg`."),
     ("transport_error", "rdma", "",
-     "a kernel consumer gave the connection up after failed completions or a time-out",
-     "Give the first error in `dmesg` to `cmtrace explain`. Check that the peer and its port "
-     "stayed up, and look for loss in `rdma statistic` at both ends."),
+     "a kernel consumer gave the connection up after failed completions or a time-out, or its "
+     "queue pair is in the error state",
+     "Give the first error in its log or `dmesg` to `cmtrace explain`. Check that the peer and its "
+     "port stayed up, and look for loss in `rdma statistic` at both ends."),
     ("slow_accept", "rdma", "ETIMEDOUT",
      "the request arrived, and the application has not answered it",
      "The network is fine. See whether the server is stopped, or what keeps it from its event "

@@ -85,7 +85,9 @@ INLINE void record_cm_id(enum site site, struct ib_cm_id *cm_id, bool returned, 
 
 INLINE void on_cm_entry(enum site site, struct ib_cm_id *cm_id)
 {
-	open_call(site, cm_id);
+	/* Otherwise nothing is hooked on the return, and a call left open would count as a gap. */
+	if (site == AT_cma_ib_req_handler || kind_wanted(KIND_CALL) || kind_wanted(KIND_STATE))
+		open_call(site, cm_id);
 	record_cm_id(site, cm_id, false, 0);
 }
 

@@ -5,7 +5,8 @@
 #define NVME_STATUS_BITS 0x7ff
 #define NVME_SC_CONNECT_INVALID_HOST 0x184
 
-/* NFS connects in a worker, so only its transport leads back to the process that mounts. */
+/* NFS connects in a worker, as NVMe may. Only the transport or the controller leads back from there
+ * to the process that asked. */
 INLINE void record_transport(enum site site, u64 transport)
 {
 	struct hook_record *record = error_of(transport) ? NULL : begin_record(site, 0);
@@ -15,6 +16,12 @@ INLINE void record_transport(enum site site, u64 transport)
 	record->context = transport;
 	describe_caller(record);
 	end_record(record);
+}
+
+/* The id may be another module's, in which case Python ignores this. */
+INLINE void on_id_wanted(struct nvme_rdma_queue *queue)
+{
+	record_transport(AT_nvme_queue, (u64)READ(queue->ctrl));
 }
 
 /* The transport may be TCP's, in which case what is read does not lead back to it. */

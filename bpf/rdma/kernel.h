@@ -143,6 +143,7 @@ struct nvme_ctrl_ops { const char *name; };
 struct nvmf_host { char nqn[1]; };
 struct nvmf_ctrl_options { char *subsysnqn; struct nvmf_host *host; };
 struct nvme_ctrl { const struct nvme_ctrl_ops *ops; struct nvmf_ctrl_options *opts; };
+struct nvme_rdma_queue { void *ctrl; };
 struct nvmet_sq { u16 qid; };
 struct nvmet_req { struct nvmet_sq *sq; };
 struct nvmet_alloc_ctrl_args { struct nvmet_sq *sq; char *subsysnqn; char *hostnqn; u16 status; };

@@ -54,6 +54,7 @@ enum site {
 
 	AT_xprt_setup_rdma,
 	AT_rpcrdma_xprt_connect,
+	AT_nvme_queue,
 	AT_xprt_rdma_timer,
 	AT_xprt_force_disconnect,
 	AT_ib_wc_status_msg,

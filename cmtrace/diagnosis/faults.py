@@ -15,7 +15,9 @@ T = TypeVar("T")
 #: A fault with one of these lies in a namespace or on a path, whichever port it shows on.
 _OF_NAMESPACES = ("conntrack_full", "conntrack_drop", "rp_filter")
 _OF_PATHS = ("no_route", "no_neighbor", "mtu_black_hole", "packet_loss", "no_ack")
-_OF_DEVICES = ("port_down", "address_removed", "local_error", "bad_gid")
+#: What each takes from all the RDMA connections of a device.
+OUTAGES = {"port_down": "port", "address_removed": "address"}
+_OF_DEVICES = (*OUTAGES, "local_error", "bad_gid")
 #: After these the client sends no further SYN, so a server's count is one of connects.
 _ANSWERED = ("no_listener", "firewall_reject")
 #: A fault remembers no more of its ends than this.
@@ -124,7 +126,8 @@ class Fault:
         if self.cause in ("process_died", "fd_limit", "resource_limit"):
             return next(iter(self.owners)).program
         if self.cause in _OF_DEVICES:
-            return event.host, event.device, event.lgid if self.cause == "address_removed" else None
+            gid = event.lgid if self.cause == "address_removed" else None
+            return event.host, event.device or event.netdev, event.device_port, gid
         if event.rule or self.cause in _OF_NAMESPACES:
             return event.host, event.drop_netns, event.rule
         address, port = service

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 
-from cmtrace.diagnosis.faults import Fault, Party
+from cmtrace.diagnosis.faults import OUTAGES, Fault, Party
 from cmtrace.diagnosis.troubles import depth
 
 #: What an application feels when something else is wrong.
@@ -46,6 +46,10 @@ def _explains(cause: Fault, effect: Fault) -> bool:
         return False
     if cause.cause == effect.cause == "zero_window":  # a proxy stops reading when its client does
         return bool(_programs(cause.owners) & _programs(effect.peers))
+    if cause.cause in OUTAGES and effect.last_time < cause.first_time:
+        return False
+    if (cause.example.proto, cause.cause) == ("rdma", "address_in_use"):
+        return False  # RDMA has no TIME_WAIT, so the holder is a listener
     if effect.cause in _LEADS_TO.get(cause.cause, ()):
         same_process = _programs(cause.owners) & _programs(effect.owners)
         if same_process or _share_a_service(cause, effect):

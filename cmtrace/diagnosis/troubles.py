@@ -46,6 +46,11 @@ def is_of_handshake(event: Event) -> bool:
     return (state or "").startswith(_HANDSHAKE_STATES)
 
 
+def has_replied(event: Event) -> bool:
+    """An RDMA server that waits with its REP knows more than a client that hears nothing."""
+    return getattr(event, "state", None) == "REP_SENT"
+
+
 def real_addresses(event: Event) -> Addresses:
     """The client's own address, and the server's own, whatever NAT shows to the other."""
     own = own_addresses(event, event.role == "client")
@@ -91,9 +96,9 @@ class Trouble:
         return max(events, key=lambda e: (bool(e.comm), _KINDS.index(e.event)), default=None)
 
     def verdict(self) -> Verdict:
-        def merit(verdict: Verdict) -> tuple[int, bool, int]:
+        def merit(verdict: Verdict) -> tuple[int, bool, bool, int]:
             cause, event = verdict
-            return depth(cause), cause == event.cause, _KINDS.index(event.event)
+            return depth(cause), has_replied(event), cause == event.cause, _KINDS.index(event.event)
 
         return max(self._verdicts(), key=merit)
 

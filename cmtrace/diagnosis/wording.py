@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from cmtrace.causes import CAUSES
-from cmtrace.diagnosis.faults import MOST_NAMED, Fault, Party
+from cmtrace.diagnosis.faults import MOST_NAMED, OUTAGES, Fault, Party
 from cmtrace.diagnosis.problem import Problem
-from cmtrace.diagnosis.troubles import is_of_handshake
+from cmtrace.diagnosis.troubles import has_replied, is_of_handshake
 from cmtrace.events import NS_PER_S
 from cmtrace.model.paths import Endpoint
 from cmtrace.model.text import duration, endpoint, plural
@@ -29,7 +29,7 @@ _ADVICE = {
     "killed by the OOM killer": "Compare its cgroup's memory.max with its use; `dmesg` has both.",
     "was killed by": "See why it died in its log, or with `coredumpctl`, and start it again.",
     "own loopback": "Loopback is each container's own. Dial the listener's address instead.",
-    " is open for ": "Have the client and the service use the same transport.",
+    " is open for ": "Have the client and the service use the same transport: TCP or RDMA.",
     " is open on ": "Have the service listen on the address that its clients dial, or on all.",
     " earlier": "See in its log why it stopped. To restart without a gap, keep its socket open.",
     "nothing listens": "Start the service, or correct the address and port that are dialled.",
@@ -44,9 +44,10 @@ _FOR_RDMA = {
     "address_in_use": "Stop the holder, or give one of the two another port.",
     "accept_queue_full": "See why the server is slow to accept. For bursts, raise its backlog.",
     "ports_exhausted": "Count ids with `rdma resource`, or widen net.ipv4.ip_local_port_range.",
-    "no_reply": "Run cmtrace on the peer. If it sees nothing, check UDP port 4791 and the VLAN for "
+    "no_reply": "Unless a trace on the peer has the request, check UDP port 4791 and the VLAN for "
     "RoCE, or the P_Key for InfiniBand.",
 }
+_FOR_A_LOST_REPLY = "The request arrived, so check the way back: the route, VLAN and firewall."
 _FOR_A_RULE = "If this traffic is wanted, allow it ahead of that rule."
 _FOR_RETRIES = "Something on the way loses packets. Run `cmtrace why` at the other end too."
 _FOR_THE_UNKNOWN = "Run `cmtrace --problems` with the same filters to see each one."
@@ -133,6 +134,14 @@ def _summary(fault: Fault, hosts: bool) -> str:
         return f"{who} could not {event.event} on {ends}{times * (count > 1)}"
     if getattr(event, "state", None) == "LISTEN":
         return f"{_server(fault, hosts)} has a full accept queue"
+    if lost := OUTAGES.get(fault.cause or ""):
+        whose = _processes(fault.clients | fault.servers, hosts)
+        parts = [plural(count, "RDMA connection"), whose and f"of {whose}"]
+        parts += [
+            f"on {event.device or event.netdev}",
+            f"lost {'their' if count > 1 else 'its'} {lost}",
+        ]
+        return " ".join(filter(None, parts))
     noun = "connect" if is_of_handshake(event) else "connection"
     if event.proto == "rdma":
         noun = f"RDMA {noun}"
@@ -166,6 +175,8 @@ def _advice(fault: Fault) -> str:
     for words, advice in _ADVICE.items() if fault.cause in _ADVISED else ():
         if words in detail:
             return advice.replace("DEVICE", fault.example.drop_device or "DEVICE")
+    if fault.cause == "no_reply" and has_replied(fault.example):
+        return _FOR_A_LOST_REPLY
     if fault.example.proto == "rdma" and fault.cause in _FOR_RDMA:
         return _FOR_RDMA[fault.cause]
     if fault.cause in CAUSES:

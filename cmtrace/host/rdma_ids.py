@@ -130,5 +130,6 @@ def queue_pairs() -> list[QueuePair]:
 def management_state(device: str, port: int) -> str | None:
     """That of a port's QP 1. Each port has one, so the kernel files it under both numbers."""
     request = _devices().get(device, b"") + netlink.attribute(_QPN, netlink.u32(port << 24 | 1))
+    request += netlink.attribute(_PORT_INDEX, netlink.u32(port))
     found = netlink.attributes(netlink.get(netlink.RDMA, _GET_QPS, request))
     return QP_STATES.get(netlink.number(found.get(_STATE, b"")))

@@ -10,7 +10,9 @@ from cmtrace.model.filters import Filters
 from cmtrace.model.matching import Test
 from cmtrace.model.text import decode_name, printable
 
-_OWNER = attrgetter("comm", "uid", "cgroup", "container", "container_name", "pod", "pod_namespace")
+_OWNER = attrgetter(
+    "comm", "caller_comm", "uid", "cgroup", "container", "container_name", "pod", "pod_namespace"
+)
 _MOST_CANDIDATES = 4096
 
 
@@ -23,7 +25,9 @@ class _Kind(NamedTuple):
 
 
 _KINDS = {
-    "comm": _Kind("no process has that name now", "has that name", lambda e: [e.comm]),
+    "comm": _Kind(
+        "no process has that name now", "has that name", lambda e: [e.comm, e.caller_comm]
+    ),
     "uid": _Kind("no process runs as that user now", "is of that user"),
     "cgroup": _Kind("no process is in that cgroup now", "is of that cgroup"),
     "container": _Kind(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from cmtrace.events import Call
-from cmtrace.rdma import qp_causes
+from cmtrace.rdma import callers, qp_causes
 from cmtrace.rdma.callers import Callers
 from cmtrace.rdma.decode import Caller, CmId, HookRecord, Id, Resource
 from cmtrace.rdma.end import End, Hindrance, Stage
@@ -23,7 +23,6 @@ from cmtrace.rdma.wire import Wire
 _SENDING = ("mad_sent", "cm_send_handler")
 _REQUEST_HANDLER = "cma_ib_req_handler"
 _OF_PORTS = ("ib_dispatch_event", "del_gid", "add_modify_gid")
-_OF_TRANSPORTS = ("xprt_setup_rdma", "rpcrdma_xprt_connect")
 
 
 class Follower:
@@ -83,7 +82,7 @@ class Follower:
             self._follow_resource(record, record.resource)
         elif record.login:
             self._recovery.login(record, record.login)
-        elif record.site in _OF_TRANSPORTS:
+        elif record.site in callers.MODULES:
             self._callers.transport(record, self._caller_of(record))
         else:
             self._recovery.follow(record)

@@ -114,6 +114,7 @@ def _consumers_functions(choice: str) -> dict[str, list[Hook]]:
     nfs, mounts = "why NFS ends a connection", "whom NFS connects for"
     return {
         "nvme_rdma": [
+            Hook(entry, "__rdma_create_kernel_id", "whom NVMe's workers connect for"),
             Hook(entry, "nvme_rdma_timeout", nvme),
             *_both(choice, "nvme_rdma_error_recovery_work", nvme),
             *_both(choice, "nvmf_connect_admin_queue", logins),

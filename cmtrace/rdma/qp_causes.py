@@ -49,12 +49,11 @@ def _better(end: End, table: Sequence[Gid]) -> str:
     kind = _family(end.rgid), _is_link_local(end.rgid)
     suiting = [each for each in table if (_family(each.gid), _is_link_local(each.gid)) == kind]
     suiting.sort(key=lambda entry: entry.type != "RoCE v2")
-    names = ", ".join(map(_named, (suiting or table)[:_NAMED_AT_MOST]))
-    if not end.rgid or not table:
-        return f"; it has {names}" if names else ""
-    return (
-        f"; for this peer it has {names}" if suiting else f"; it has no {kind[0]} GID for this peer"
-    )
+    if not end.rgid:
+        return f"has {', '.join(map(_named, table[-_NAMED_AT_MOST:]))}"
+    if not suiting:
+        return f"has no {kind[0]} GID for this peer"
+    return f"has {', '.join(map(_named, suiting[:_NAMED_AT_MOST]))} for this peer"
 
 
 def of_change(
@@ -74,16 +73,18 @@ def of_change(
         end.learn_from_gid(entry)
     is_refused = status in (-errno.ENODATA, -errno.EINVAL)
     if is_refused and not entry:
-        return Failure("bad_gid", f"{port} has no GID at index {index}{_better(end, table)}", error)
+        return Failure(
+            "bad_gid", f"{port} has no GID at index {index}; it {_better(end, table)}", error
+        )
     if entry and entry.netdev:
         if is_refused and not end.rgid:
             return Failure(
                 "bad_gid", "the peer's GID is all zeroes: check the GID index there", error
             )
-        kinds = [(_family(gid), _is_link_local(gid)) for gid in (entry.gid, end.rgid)]
-        if is_refused and kinds[0][0] != kinds[1][0]:
-            detail = f"GID {_named(entry)} is {kinds[0][0]}, and the peer's is {kinds[1][0]}"
-            return Failure("bad_gid", f"{detail}; {port}{_better(end, table)[4:]}", error)
+        ours, theirs = _family(entry.gid), _family(end.rgid)
+        if is_refused and ours != theirs:
+            detail = f"GID {_named(entry)} is {ours}, and the peer's is {theirs}"
+            return Failure("bad_gid", f"{detail}; {port} {_better(end, table)}", error)
         if error in ("ETIMEDOUT", "ENETUNREACH", "EHOSTUNREACH"):
             failure = causes.of_address_error(end, step, status, way_to(end))
             return failure._replace(detail=f"{failure.detail}; it used GID {_named(entry)}")

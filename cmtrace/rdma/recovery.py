@@ -84,7 +84,7 @@ class Recovery:
             if record.time_ns - self._sign[0] < _JUST_BEFORE_NS:
                 detail += f", just after {self._sign[1]}"
             elif module == "nvmet_rdma":
-                detail += ", as it does when the host's keep-alives stop"
+                detail += ": its host's keep-alives stopped, or it met a fatal error"
             else:
                 detail += ", and began its error recovery"
             failure = Failure("transport_error", detail)

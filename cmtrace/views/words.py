@@ -198,8 +198,9 @@ def phases(event: Event) -> str | None:
     names = sorted(event.phases_ns, key=phase_rank)
     parts = " + ".join(f"{name} {duration(event.phases_ns[name])}" for name in names)
     waited = f"; waited {duration(event.runqueue_ns)} for a CPU" if event.runqueue_ns else ""
-    return f"set-up {duration(event.setup_ns)} = {parts}{waited}" + f"; of that, {beside}" * bool(
-        beside
+    return (
+        f"set-up {duration(event.setup_ns)} = {parts}{waited}"
+        + f"; within the set-up, {beside}" * bool(beside)
     )
 
 

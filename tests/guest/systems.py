@@ -117,6 +117,8 @@ def _make_bootable(system, wheels):
         shutil.copy(root / f"usr/share/base-passwd/{name}.master", root / "etc" / name)
     for name in ("iptables", "ip6tables"):
         (root / "usr/sbin" / name).symlink_to(f"{name}-nft")
+    for library in root.glob("usr/lib/libpsm1/libpsm_infinipath.so.1.*"):  # for libfabric
+        (root / "usr/lib/libpsm_infinipath.so.1").symlink_to(f"libpsm1/{library.name}")
     (root / "etc/hosts").write_text("127.0.0.1 localhost\n")
     if not (image := root / f"boot/vmlinuz-{system.release}").exists():
         shutil.copy(root / "lib/modules" / system.release / "vmlinuz", image)

@@ -14,13 +14,13 @@ from tests.rdma.librdmacm import PATIENCE_S
 class Why:
     """It is live once it is made, and has its `report` once it is left."""
 
-    def __init__(self):
+    def __init__(self, **options):
         self.events, self.report = [], None
         # A request to SILENT is left unanswered for the whole session.
         asked = keywords.filters({"exclude_addr": SILENT}, sources.KINDS)
         # As around a command, which is when `why` asks for the successes too.
         wanted = sources.source_filters(asked, live=True, of_command=True)
-        self._trace = cmtrace.api.open_trace(wanted, Options(lists_sockets=True))
+        self._trace = cmtrace.api.open_trace(wanted, Options(lists_sockets=True, **options))
         self._diagnosis = sources.diagnosis_of(self._trace.source, True, asked, self._conclude)
         self._reading = ThreadPoolExecutor().submit(self._read)
 

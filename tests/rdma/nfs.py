@@ -19,6 +19,7 @@ class Export(NamedTuple):
     mount_point: Path
     #: What is served.
     folder: Path
+    mountd: subprocess.Popen
 
 
 def _unmount(point):
@@ -30,7 +31,7 @@ def _unmount(point):
 def _daemon(command, log):
     with log.open("w") as file, subprocess.Popen(command.split(), stderr=file) as process:
         try:
-            yield
+            yield process
         finally:
             process.kill()
 
@@ -79,7 +80,9 @@ def nfs_server(address, port):
 
         undo.enter_context(_rpcbind(root))
         # It answers the kernel's questions about exports. They wait for it, so we need not.
-        undo.enter_context(_daemon("rpc.mountd --foreground -N 2 -N 3", root / "mountd.log"))
+        mountd = undo.enter_context(
+            _daemon("rpc.mountd --foreground -N 2 -N 3", root / "mountd.log")
+        )
         undo.enter_context(_client_records(root))
 
         undo.callback(shell, f"echo 0 > {_CONTROLS}/threads")
@@ -92,5 +95,5 @@ def nfs_server(address, port):
         undo.callback(_unmount, point)
         options = f"vers=4.2,proto=rdma,port={port},retry=0"
         yield Export(
-            ["mount", "-t", "nfs", "-o", options, f"{address}:/", str(point)], point, folder
+            ["mount", "-t", "nfs", "-o", options, f"{address}:/", str(point)], point, folder, mountd
         )

@@ -3,7 +3,9 @@
 import json
 import os
 import shlex
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -64,11 +66,12 @@ def test_an_nvme_command_times_out(trace, port):
     assert close["detail"].endswith("just after a command timed out")
 
 
-def test_an_nvme_target_misses_its_keep_alives(trace, port):
+def test_an_nvme_target_gives_up(trace, port):
     with nvme.nvme_target(HERE, port):
-        nvme.connect(HERE, port, keep_alive_tmo=1)
-        verbs.break_queue_pair(trace.wait(event="accept", port=port)[0]["qpn"])
-        close = trace.wait(event="close", port=port, role="server")[0]
+        nvme.connect(HERE, port)
+        admin = trace.wait(event="accept", port=port)[0]
+        verbs.break_queue_pair(admin["qpn"], verbs.QueuePair.send)  # too short for a command
+        (close,) = trace.wait(event="close", conn=admin["conn"])
 
     assert close["cause"] == "transport_error"
     assert close["detail"].startswith("the NVMe target gave the controller up")
@@ -97,6 +100,21 @@ def test_an_nfs_connection_fails(trace, port):
     assert trace.wait(2, event="connect", port=port)[-1]["caller_pid"] == connect["caller_pid"]
 
 
+def test_an_nfs_call_times_out(trace, port):
+    with nfs_server(HERE, port) as export:
+        subprocess.run([*export.mount, "-o", "timeo=10"], check=True)
+        # The server asks this daemon about the export once it has forgotten it.
+        export.mountd.send_signal(signal.SIGSTOP)
+        fabric.shell("exportfs -f")
+        with subprocess.Popen(["touch", export.mount_point / "file"]):
+            try:
+                close = trace.wait(event="close", port=port, role="client")[0]
+            finally:
+                export.mountd.send_signal(signal.SIGCONT)
+
+    assert close["cause"] == "transport_error" and close["detail"].endswith("a call timed out")
+
+
 def test_a_command_owns_what_it_asks_the_kernel_for(trace, port):
     closed, nfs_port = next(ports), next(ports)
     with nvme.nvme_target(HERE, port), nfs_server(HERE, nfs_port) as export:
@@ -108,6 +126,7 @@ def test_a_command_owns_what_it_asks_the_kernel_for(trace, port):
         script = "; ".join(map(shlex.join, steps))
         command = [*COMMAND, "--proto", "rdma", "--format", "json", "--", "sh", "-c", script]
         result = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=PATIENCE_S)
+        queues = int(next(Path("/sys/class/nvme").glob("*/queue_count")).read_text())
 
     events = [json.loads(line) for line in result.stdout.splitlines()]
     connects = {
@@ -119,3 +138,4 @@ def test_a_command_owns_what_it_asks_the_kernel_for(trace, port):
         (nfs_port, "rpcrdma", "mount.nfs", None),
     }
     assert {event["role"] for event in events} == {"client"}
+    assert sum(e["event"] == "connect" and e["port"] == port for e in events) == queues

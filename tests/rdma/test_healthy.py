@@ -54,9 +54,6 @@ def perftest(why, program, with_cm):
 
 
 def libfabric(why):
-    # Debian 12's needs a link that a package's script would have made.
-    for library in Path("/usr/lib/libpsm1").glob("libpsm_infinipath.so.1.*"):
-        run("ln", "-sf", library, "/usr/lib/libpsm_infinipath.so.1")
     assert f"domain: {DEVICE}" in run("fi_info", "-p", "verbs")
     port, command = next(ports), f"fi_pingpong -p verbs -e msg -S 512 -I {ROUNDS} -c"
     said = run_pair(why, f"{command} -B {port}", f"{command} -P {port} {HERE}", port=port)

@@ -1,6 +1,7 @@
 """A port or an address goes away, each time on a device of the test's own."""
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -46,7 +47,7 @@ def test_nvme_loses_its_way(trace, rail, port, cause):
     subject = rail.device if cause == "port_down" else rail.address
     assert all(subject in close["detail"] for close in closes)
     assert again["event"] in ("connect", "stall")  # Linux 6.1 fails it at once
-    assert again["cause"] == ("port_down" if cause == "port_down" else "no_route")
+    assert again["cause"] == ("port_down" if cause == "port_down" else "no_neighbor")
     assert pick(again, "comm", "caller_pid") == ("nvme_rdma", os.getpid())
 
 
@@ -83,15 +84,19 @@ def test_sockets_and_a_lost_carrier(trace, rail, new_qp, spawn, port):
     assert trace.only(event="connect", port=port)["cause"] == "port_down"
 
 
-def test_a_message_that_cannot_be_sent(trace, rail, spawn, port):
-    rule = f"to {rail.address} ipproto udp prohibit"
-    fabric.shell(f"ip rule add pref 1 lookup local; ip rule del pref 0; ip rule add pref 0 {rule}")
-    try:
-        spawn(f"rping -c -a {rail.address} -p {port}")
-        event = trace.wait(port=port, cause="local_error")[0]
-    finally:
-        fabric.shell(f"ip rule del {rule}; ip rule add pref 0 lookup local; ip rule del pref 1")
+def test_a_message_that_cannot_be_sent(trace, rail, keep, spawn, port):
+    peer = "2001:db8:1::2"
+    rule = f"to {peer} ipproto udp prohibit"  # resolving the address asks for no protocol
+    fabric.shell(f"""
+        ip address add 2001:db8:1::1/64 dev {rail.netdev} nodad
+        ip neighbor add {peer} lladdr 02:00:00:00:00:02 dev {rail.netdev}
+        ip -6 rule add {rule}
+    """)
+    keep(ExitStack()).callback(fabric.shell, f"ip -6 rule del {rule}")
+    verbs.gid_index("2001:db8:1::1", rail.device)
+    spawn(f"rping -c -a {peer} -p {port}")
 
+    event = trace.wait(port=port, cause="local_error")[0]
     assert rail.device in event["detail"]
     counters = Path(f"/sys/class/infiniband/{rail.device}/ports/1/hw_counters")
     assert (counters / "sent_pkts").read_text() == "0\n"

@@ -13,11 +13,10 @@ from tests.live.world import eventually
 from tests.rdma import fabric, verbs
 from tests.rdma.fabric import ABSENT, DEVICE, HERE, HERE_V6, NETDEV
 from tests.rdma.tracing import pick
-from tests.rdma.verbs import QueuePair, gid_index
+from tests.rdma.verbs import REMOTE_ACCESS, RETRY_EXCEEDED, QueuePair, gid_index
 
 pytestmark = pytest.mark.guest_only
 
-RETRY_EXCEEDED, REMOTE_ACCESS = 12, 10
 UNPRIVILEGED = "setpriv --reuid=65534 --regid=65534 --clear-groups"
 
 
@@ -117,7 +116,7 @@ def test_perftest_with_an_empty_gid_index(trace, perftest):
 @pytest.mark.parametrize(
     ("address", "source", "cause", "words"),
     [
-        (HERE, 9, "bad_gid", f"has no GID at index 9; for this peer it has 1 ({HERE}, RoCE v2)"),
+        (HERE, 9, "bad_gid", f"has no GID at index 9; it has 1 ({HERE}, RoCE v2)"),
         (HERE, HERE_V6, "bad_gid", "is IPv6, and the peer's is IPv4"),
         (HERE_V6, HERE, "bad_gid", "is IPv4, and the peer's is IPv6"),
         (ABSENT, HERE, "no_neighbor", f"the next hop to {ABSENT} did not answer on {NETDEV}"),

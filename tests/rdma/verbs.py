@@ -17,6 +17,8 @@ from tests.live.world import eventually
 from tests.rdma.fabric import DEVICE, HERE
 
 RESET, INIT, RTR, RTS, ERR = 0, 1, 2, 3, 6
+#: Two statuses of a completion.
+REMOTE_ACCESS, RETRY_EXCEEDED = 10, 12
 #: The members of ibv_qp_attr that each move of an RC queue pair must give.
 _MASKS = {INIT: 0x39, RTR: 0x129181, RTS: 0x12E01}
 _POLL_CQ, _POST_SEND = 11, 25
@@ -71,7 +73,7 @@ class QueuePair:
     def __init__(self, device=DEVICE, depth=4):
         self._device, self._context = device, _open(device)
         self._handle = None
-        domain = _make("alloc_pd", self._context)
+        self._domain = domain = _make("alloc_pd", self._context)
         self._queue = _make("create_cq", self._context, 4, None, None, 0)
         queue = self._queue.value
         wanted = struct.pack("4P5Iii", 0, queue, queue, 0, depth, 4, 1, 1, 8, 2, 0)
@@ -92,7 +94,9 @@ class QueuePair:
     def close(self):
         if self._handle:
             assert not _library().ibv_destroy_qp(self._handle)
-        if self._context:
+        if self._context:  # a queue that is left mapped would keep the device from going
+            _library().ibv_destroy_cq(self._queue)
+            _library().ibv_dealloc_pd(self._domain)
             _library().ibv_close_device(self._context)
         self._handle = self._context = None
 
@@ -152,8 +156,8 @@ def join(one, other, address=HERE):
     other.connect(one.number, address)
 
 
-def break_queue_pair(qpn):
-    """Puts another's queue pair in the error state, by a forbidden write in its peer's name."""
+def break_queue_pair(qpn, mischief=QueuePair.trespass):
+    """Puts another's queue pair in the error state, by a bad request in its peer's name."""
 
     def broke():
         with QueuePair() as ours:
@@ -162,7 +166,7 @@ def break_queue_pair(qpn):
             victims = [e for e in shown("qp") if e["lqpn"] == qpn and e["state"] == "RTS"]
             for victim in victims:
                 ours.move(RTS, {24: struct.pack("I", victim["rq-psn"])})
-                ours.trespass()
+                mischief(ours)
         return not victims
 
     eventually(broke, f"queue pair {qpn} to fail")

@@ -285,7 +285,12 @@ def fake_live(filters, hooks):
     probing = {name: SimpleNamespace(hooks=kind) for name, kind in hooks.items()}
     notes = [LIMITS[hooks["tcp"]], "another note"]
     return SimpleNamespace(
-        session=session, traced=[*hooks], probing=probing, notes=notes, health=Health
+        session=session,
+        traced=[*hooks],
+        probing=probing,
+        notes=notes,
+        health=Health,
+        pending_attempts=list,
     )
 
 
