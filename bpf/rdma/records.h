@@ -213,7 +213,9 @@ INLINE void record_plainly(enum site site, bool returned, int status)
 /* A function that gives a pointer fails by giving a negative errno in its place. */
 INLINE int error_of(u64 result)
 {
-	return result >= (u64)-MAX_ERRNO ? (int)result : 0;
+	u64 number = READ(result); /* under fexit, the verifier allows no arithmetic on the original */
+
+	return number >= (u64)-MAX_ERRNO ? (int)number : 0;
 }
 
 INLINE void describe_task(struct owner *to, struct task_struct *task)

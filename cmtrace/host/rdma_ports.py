@@ -33,10 +33,14 @@ def netdev_of(device: str, port: int) -> str | None:
     return _read(device, port, "gid_attrs/ndevs/0")
 
 
+def is_active(device: str, port: int) -> bool:
+    return _ACTIVE in (_read(device, port, "state") or "")
+
+
 def down() -> list[tuple[str, int]]:
     """Each device and port that carries nothing."""
     ports = [(path.parts[-3], int(path.name)) for path in DEVICES.glob("*/ports/*")]
-    return [port for port in ports if _ACTIVE not in (_read(*port, "state") or _ACTIVE)]
+    return [port for port in ports if not is_active(*port)]
 
 
 def gids(device: str, port: int) -> list[Gid]:

@@ -170,7 +170,8 @@ def of_wait(end: End, time_ns: int) -> Failure:
     # Nothing is resent after a cancel, and here no answer was the reason for one.
     if end.send_status == CANCELLED and not end.last_received:
         return of_failed_manager(end)
-    known = end.role == "client" and (end.evidence or of_slow_server(end, time_ns, 0))
+    is_waiting = end.peer and end.peer.stage is Stage.REQUESTED
+    known = end.evidence or (of_slow_server(end, time_ns, 0) if is_waiting else None)
     return known or of_silence(end, message, end.retries, None)
 
 

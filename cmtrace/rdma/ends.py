@@ -82,7 +82,6 @@ class Ends:
             self._store(self._by_id, facts.key, end)
         if listed and listed is not end:
             listed.stage, end.stalled_ns = Stage.DONE, end.stalled_ns or listed.stalled_ns
-            self._free_port(listed)
         if cm:
             self._name(end, cm.comm_id, cm.remote_comm_id)
         return end
@@ -189,7 +188,8 @@ class Ends:
         if not ends:
             del self._listed[place]
         # The hooks' own account replaces what the listing could only infer.
-        end.conn, end.stage = record.number, Stage.NEW
+        end.conn, end.stage, end.role = record.number, Stage.NEW, None
+        self._free_port(end)
         return end
 
     def _listed_sender(self, record: HookRecord, mad: Mad, sent: bool) -> End | None:

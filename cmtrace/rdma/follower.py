@@ -77,6 +77,8 @@ class Follower:
         if record.cm:
             return self._follow_cm_id(record, record.cm)
         if record.qp:
+            if record.site == "qp_created":
+                self._resources.made_queue_pair(self._host.identify(record.qp.owner)[0])
             return self.queue_pairs.follow(record, record.qp)
         if record.resource:
             self._follow_resource(record, record.resource)

@@ -26,6 +26,11 @@ def _key(end: End) -> Hashable:
     return end.laddr, end.lport, end.raddr, end.rport, end.pid
 
 
+def _counted(end: End) -> dict[str, object]:
+    cause = end.cause if end.stalled_ns else None
+    return {"state": end.state, "conn": None, "ok": not cause, "cause": cause}
+
+
 class Lister(Tracer):
     def __init__(self, session: Session, tracer: RdmaTracer | None) -> None:
         """A tracer knows what a listing does not: for how long each end has been as it is."""
@@ -52,10 +57,12 @@ class Lister(Tracer):
     def open_counts(self) -> list[Event]:
         """It is asked again and again, so it leaves the adapters alone."""
         self._host.refresh()
-        ids = [end for end, _ in Listing(self._host, kernel_ns(), queue_pairs=False).ids()]
-        ends = [end for end in ids if end.state == "CONNECT"]
-        ends += self._tracer.follower.queue_pairs.all() if self._tracer else []
-        rows = ((end, dict[str, object](state=end.state, conn=None)) for end in ends)
+        listed = Listing(self._host, kernel_ns(), queue_pairs=False).ids()
+        ends = {_key(end): end for end, _ in listed if end.state == "CONNECT"}
+        for end in self._tracer.follower.all() if self._tracer else ():
+            if end.stage is not Stage.DONE and (end.via == "verbs" or _key(end) in ends):
+                ends[_key(end)] = end
+        rows = ((end, _counted(end)) for end in ends.values())
         wanted = Reporter(self._session, holds=False).wanted(Socket, rows)
         return select(wanted, self._session.filters.tests("outcome"))
 

@@ -45,7 +45,7 @@ class Outage:
 
 class Outages:
     def __init__(self) -> None:
-        self._ports: dict[tuple[str | None, int | None], Outage] = {}
+        self._ports: dict[tuple[str, int], Outage] = {}
         self._gids: dict[tuple[str | None, int | None, str | None], Outage] = {}
 
     def port_down(
@@ -60,6 +60,10 @@ class Outages:
     def port_up(self, device: str, port: int, time_ns: int) -> None:
         if outage := self._ports.get((device, port)):
             outage.until_ns = outage.until_ns or time_ns
+
+    def ports_down(self, before_ns: int) -> list[tuple[str, int]]:
+        down = (each for each in self._ports.items() if not each[1].until_ns)
+        return [port for port, outage in down if outage.since_ns < before_ns]
 
     def gid_removed(
         self, device: str, port: int, entry: Gid, time_ns: int, is_older: bool = False
@@ -114,7 +118,7 @@ class Outages:
             return [
                 each for each in self._ports.values() if end.netdev and each.netdev == end.netdev
             ]
-        port = self._ports.get((end.device, end.device_port))
+        port = self._ports.get((end.device, end.device_port or 0))
         gid = self._gids.get((end.device, end.device_port, end.lgid))
         is_its_gid = gid and (gid.is_older or end.gid_index in (None, *gid.places))
         return [outage for outage in (port, gid if is_its_gid else None) if outage]

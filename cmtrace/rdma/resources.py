@@ -17,6 +17,7 @@ from cmtrace.rdma.end import End, Failure
 
 #: What ends later than this after the failure has ended for something else.
 _CONSEQUENCE_NS = 10 * NS_PER_S
+_MOST_MAKERS = 1 << 14
 
 
 class Want(NamedTuple):
@@ -46,12 +47,18 @@ class Resources:
     def __init__(self) -> None:
         #: By process, and then by the sort of request.
         self._wants: Memo[int | None, dict[str, Want]] = Memo(lambda pid: {})
+        self._makers: dict[int | None, bool] = {}
 
     def follow(self, record: HookRecord, request: Resource, pid: int) -> None:
         if record.status:
             self._wants[pid][record.site] = Want(record, of_request(record, request))
         else:
             self._wants[pid].pop(record.site, None)
+
+    def made_queue_pair(self, pid: int | None) -> None:
+        self._makers[pid] = True
+        if len(self._makers) > _MOST_MAKERS:
+            del self._makers[next(iter(self._makers))]
 
     def behind(self, end: End, time_ns: int) -> Failure | None:
         """For an end that its application gives up instead of connecting or accepting."""
@@ -62,9 +69,12 @@ class Resources:
         return want.failure
 
     def unexplained(self, pid: int, time_ns: int) -> Want | None:
-        """For a process that has failed."""
+        """For a process that has failed. A search for the largest queue pair may end with one
+        that is too large, so that counts only if it never made any."""
         want = self._latest(pid, time_ns)
-        return None if not want or want.blamed else want
+        if not want or want.blamed or (want.record.site == "qp_created" and pid in self._makers):
+            return None
+        return want
 
     def _latest(self, pid: int | None, time_ns: int) -> Want | None:
         wants = self._wants.get(pid, {})

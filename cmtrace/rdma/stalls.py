@@ -111,7 +111,7 @@ class Stalls:
 
     def _is_still(self, end: End, since_ns: int | None) -> bool:
         """Whether it is no better off, though the time from which it waits has changed."""
-        if end.stage is Stage.DONE or (end.stalled_ns or 0) <= self.lost_ns:
+        if end.stage is Stage.DONE or end.closed_by or (end.stalled_ns or 0) <= self.lost_ns:
             return True
         was_listed = end.stalled_ns == end.listed_ns and end.stage is not Stage.OPEN
         return was_listed or bool(since_ns and not waiting_since(end))

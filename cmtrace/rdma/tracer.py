@@ -1,8 +1,8 @@
 """Traces RDMA: finds what this host lets it see, and turns the ring's hook records into events."""
 
 from cmtrace.errors import Unavailable
-from cmtrace.events import Event, Stall
-from cmtrace.host import modules, privileges
+from cmtrace.events import NS_PER_S, Event, Stall
+from cmtrace.host import modules, privileges, rdma_ports
 from cmtrace.host.blind_spots import BlindSpot
 from cmtrace.host.clock import kernel_ns
 from cmtrace.loader.btf import KERNEL_BTF
@@ -11,7 +11,7 @@ from cmtrace.loader.probes import Probes
 from cmtrace.loader.ring import Ring
 from cmtrace.model.batch import Batch
 from cmtrace.rdma import hooks
-from cmtrace.rdma.decode import RdmaDecoder
+from cmtrace.rdma.decode import HookRecord, RdmaDecoder
 from cmtrace.rdma.follower import Follower
 from cmtrace.rdma.host import LiveHost
 from cmtrace.rdma.modules import BRINGING, MODULES, built_in
@@ -29,7 +29,7 @@ _NO_SYMBOLS = BlindSpot(
 )
 _NO_IDS = "with BCC, RDMA's CM shows what its messages tell: no owners, listens, resends or iWARP"
 #: As the trace ends, an attempt that has waited for less than this is a healthy one under way.
-_PENDING_NS = 500_000_000
+_PENDING_NS = NS_PER_S
 
 
 def _reach(session: Session) -> hooks.Reach:
@@ -122,6 +122,7 @@ class RdmaTracer(ProbeTracer):
             now_ns = self.catch_up()
             self.follower.stalls.look(min(now_ns, state.until_ns or now_ns), _PENDING_NS)
         ends.expire(kernel_ns())
+        self._confirm_outages()
         if ends.evicted:
             self._session.refuse("connections", ends.evicted)
             ends.evicted = 0
@@ -149,6 +150,15 @@ class RdmaTracer(ProbeTracer):
             self.follower.follow(record)
             last_ns = record.time_ns
         return known_until_ns if self.ring.consumed() >= position else last_ns
+
+    def _confirm_outages(self) -> None:
+        """A port's return can go unseen, as when its driver is loaded anew."""
+        for device, port in self.follower.outages.ports_down(kernel_ns() - NS_PER_S):
+            if rdma_ports.is_active(device, port):
+                now = HookRecord(
+                    "ib_dispatch_event", self.catch_up(), 0, self._session.state.enabled
+                )
+                self.follower.follow(now._replace(device=device, port_number=port))
 
     def _adopt_older(self) -> None:
         """Call it with the probes attached, so that none comes or goes unseen."""

@@ -144,7 +144,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="module", autouse=True)
 def modules():
     if IN_GUEST:
-        fabric.shell("modprobe -a nf_conntrack rdma_cm")
+        fabric.shell(f"modprobe -a nf_conntrack {fabric.MODULES}")
     yield
     if IN_GUEST:
         fabric.remove()

@@ -100,6 +100,7 @@ def test_an_nfs_connection_fails(trace, port):
     assert trace.wait(2, event="connect", port=port)[-1]["caller_pid"] == connect["caller_pid"]
 
 
+@pytest.mark.whole_matrix
 def test_an_nfs_call_times_out(trace, port):
     with nfs_server(HERE, port) as export:
         subprocess.run([*export.mount, "-o", "timeo=10"], check=True)

@@ -44,6 +44,8 @@ def test_each_step_of_a_connection(trace, new_id, keep, port):
     assert calls >= {("cm_recv_handler", 0), ("cm_send_handler", 0), ("rdma_listen", 0)}
     connect = trace.only(event="connect", port=port)
     assert pick(connect, "qpn", "remote_qpn", "lport") == (client.qpn, server.qpn, client.port)
+    closes = {e["role"]: e.get("disconnect_ns") for e in trace.matching(event="close", port=port)}
+    assert closes["server"] is None and closes["client"] > 0
     assert not any(event.get("private_data") for event in trace.matching(port=port))
 
 

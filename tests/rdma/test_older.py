@@ -56,6 +56,7 @@ def test_a_tracer_knows_what_it_finds(trace, new_id, new_qp, spawn, port):
     assert f"{HERE_TOO} (" in found["listener_mismatch"].detail
 
 
+@pytest.mark.whole_matrix
 def test_what_is_pending_when_the_trace_ends(trace, new_id, far, port, tmp_path):
     flags = ["--proto", "rdma", "--port", port, "--stall", "1h", "--format", "json"]
     tracer = Running([CMTRACE, *flags], tmp_path / "trace")
@@ -69,6 +70,7 @@ def test_what_is_pending_when_the_trace_ends(trace, new_id, far, port, tmp_path)
     )
 
 
+@pytest.mark.whole_matrix
 def test_sockets_tells_an_attempt_that_hangs(trace, spawn, port):
     hanging = spawn(f"rping -c -a {FAR} -p {port}")
     trace.wait(message="REQ", port=port)

@@ -72,6 +72,7 @@ def test_queue_pairs_stall_and_recover_or_close(trace, rail, new_qp, cause):
     assert trace.only(event="close", device=fabric.DEVICE, qpn=elsewhere.number)["ok"]
 
 
+@pytest.mark.whole_matrix
 def test_sockets_and_a_lost_carrier(trace, rail, new_qp, spawn, port):
     ours = new_qp(rail.device).connect(0x506, rail.address)
     fabric.shell(f"ip link set {rail.netdev}p down")

@@ -112,6 +112,7 @@ def test_udaddy(trace, converse):
     assert len(served) == 3
 
 
+@pytest.mark.whole_matrix
 def test_ids_that_two_processes_destroy_at_once_each_close_once(trace, spawn):
     """Where tracepoints can be preempted, the kernel skips a probe in one round of three."""
     for _ in range(8):

@@ -8,6 +8,7 @@ import pytest
 
 import cmtrace
 from cmtrace.host import sock_diag
+from cmtrace.loader.bpf import enable_statistics
 from cmtrace.model.addresses import gid_of_address
 from tests.live.world import eventually
 from tests.rdma import fabric, verbs
@@ -157,6 +158,33 @@ def test_an_error_that_the_adapter_reports(trace, new_qp):
     close = trace.only(event="close", via="verbs", qpn=victim.number)
     assert close["cause"] == ("transport_error" if reported else None)
     assert reported == (tuple(map(int, os.uname().release.split(".")[:2])) >= (7, 0))
+
+
+def test_no_program_runs_for_a_post_a_poll_or_a_completion(trace, new_qp):
+    """Nothing else in the guest makes a connection now, but a process may exit."""
+    ours, theirs = new_qp(), new_qp()
+    statistics = enable_statistics()
+    before = trace.runs()
+    verbs.join(ours, theirs)
+    connected = trace.runs()
+    assert [ours.write_nothing() for _ in range(300)] == [0] * 300
+    after = trace.runs()
+    os.close(statistics)
+
+    assert connected - before >= 8
+    assert after - connected < 10
+
+
+@pytest.mark.whole_matrix
+def test_a_failing_program_that_only_sought_the_limit(trace):
+    script = "from tests.rdma.verbs import QueuePair; {}QueuePair(depth=1 << 30)"
+    seeker, loser = (
+        subprocess.Popen(["python3", "-c", script.format(first)]) for first in ("QueuePair(); ", "")
+    )
+    assert (seeker.wait(60), loser.wait(60)) == (1, 1)
+
+    assert trace.only(pid=loser.pid)["cause"] == "resource_limit"
+    assert not trace.matching(pid=seeker.pid)
 
 
 def limited(command, kilobytes):

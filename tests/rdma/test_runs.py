@@ -10,11 +10,15 @@ import pytest
 
 from cmtrace.guide import rdma_demo
 from tests.live.actors import PATIENCE_S
+from tests.live.world import eventually
+from tests.rdma import fabric, verbs
 from tests.rdma.fabric import DEVICE, HERE, HERE_TOO, NETDEV
 from tests.rdma.librdmacm import Told, join
 from tests.rdma.tracing import COMMAND, Trace, pick, ports
 
 pytestmark = pytest.mark.guest_only
+
+FENTRY = "fentry" if os.uname().machine == "x86_64" else "kprobe"  # arm64's 6.1 has no fentry
 
 
 def test_without_the_modules_it_says_what_to_load(refusal_without_modules):
@@ -42,7 +46,8 @@ def test_pid_follows_what_is_older_than_the_tracer(trace, spawn, new_id, port):
     first, second = (client.port for client in clients)
 
     with Trace(pid=server.pid, events="close,connect,reject,message") as own:
-        assert new_id().connect(HERE, next(ports)).told() == Told("REJECTED", 8)
+        for _ in range(2):  # a second call in one thread shows if the first was left open
+            assert new_id().connect(HERE, next(ports)).told() == Told("REJECTED", 8)
         clients[0].disconnect()
         own.wait(event="close")
         server.kill()
@@ -53,6 +58,7 @@ def test_pid_follows_what_is_older_than_the_tracer(trace, spawn, new_id, port):
     }
     closes = {pick(e, "rport", "closed_by", "duration_ns") for e in own.matching(event="close")}
     assert closes == {(first, "remote", None), (second, "local", None), (None, "local", None)}
+    assert not own.skipped()
     assert own.matching(message="DREQ", direction="received")[0]["rport"] == first
 
 
@@ -86,8 +92,7 @@ def exercise(own, new_id, keep, port):
 
 @pytest.mark.whole_matrix
 def test_fentry_with_filters_and_private_data(new_id, keep, port):
-    hooks = "fentry" if os.uname().machine == "x86_64" else "kprobe"  # arm64's 6.1 has no fentry
-    with Trace(hooks=hooks, private_data=True, port=port, device=NETDEV) as own:
+    with Trace(hooks=FENTRY, private_data=True, port=port, device=NETDEV) as own:
         new_id().connect(HERE, next(ports)).told()
         causes = exercise(own, new_id, keep, port)
 
@@ -95,6 +100,45 @@ def test_fentry_with_filters_and_private_data(new_id, keep, port):
     assert {event["port"] for event in own.events} == {port}
     assert own.story()[0] == "listen"
     assert own.matching(event="connect", cause="consumer_reject")[0]["private_data"] == b"no".hex()
+
+
+@pytest.mark.whole_matrix
+@pytest.mark.parametrize("how", [{"engine": "bcc"}, {"hooks": FENTRY}], ids=["bcc", "fentry"])
+def test_queue_pairs_and_their_port_with_other_hooks(rail, new_qp, spawn, port, how):
+    with Trace(device=rail.device, **how) as own:
+        server = spawn(f"rping -s -C 1 -a {rail.address} -p {port}")
+        eventually(lambda: server.pid in [each.get("pid") for each in verbs.shown("cm_id")])
+        assert (spawn(f"rping -c -C 1 -a {rail.address} -p {port}").wait(60), server.wait(60)) == (
+            0,
+            0,
+        )
+        ours = new_qp(rail.device)
+        with pytest.raises(OSError, match="ibv_modify_qp"):
+            ours.aim(0x509, rail.address, 9)
+        ours.connect(0x509, rail.address)
+        fabric.shell(f"ip link set {rail.netdev} down")
+        ours.close()
+        own.wait(event="close", via="verbs")
+
+    assert [pick(e, "event", "cause", "pid", "qpn") for e in own.matching(via="verbs")] == [
+        (kind, cause, os.getpid(), ours.number)
+        for kind, cause in (("connect", "bad_gid"), ("connect", None), ("close", "port_down"))
+    ]
+    assert len(own.matching(event="connect", via="cm", ok=True)) == 1
+
+
+@pytest.mark.whole_matrix
+def test_latency_has_the_queue_pair_and_the_disconnect(trace, spawn, port):
+    server = spawn(f"rping -s -P -a {HERE} -p {port}")
+    trace.wait(event="listen", pid=server.pid)
+    command = [*COMMAND, "latency", "--proto", "rdma", "--format", "json", "--", "sh", "-c"]
+    clients = f"rping -c -C 1 -a {HERE} -p {port}; " * 3
+    result = subprocess.run([*command, clients], stdout=subprocess.PIPE, timeout=PATIENCE_S)
+
+    counts = {row["phase"]: row["count"] for row in map(json.loads, result.stdout.splitlines())}
+    closes = trace.wait(3, event="close", role="client", port=port)
+    assert counts["create_qp"] == counts["modify_qp"] == counts["setup"] == 3
+    assert counts["disconnect"] == sum("disconnect_ns" in close for close in closes) > 0
 
 
 def test_tracepoints_alone(new_id, keep, port):

@@ -71,6 +71,13 @@ class Trace:
         [event] = self.matching(**fields)
         return event
 
+    def runs(self):
+        """Of all its programs, while the kernel's statistics are on."""
+        return sum(each.runs for each in self._source.source.probing["rdma"].probes.runs().values())
+
+    def skipped(self):
+        return self._source.source.session.state.gaps
+
     def story(self, **fields):
         """The kinds of the default events, in order."""
         return [e["event"] for e in self.matching(**fields) if e["event"] in OUTCOMES]

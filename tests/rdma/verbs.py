@@ -124,6 +124,10 @@ class QueuePair:
         """Gives the completion's status."""
         return self._post(_SEND)
 
+    def write_nothing(self):
+        """It needs no key, and so succeeds."""
+        return self._post(_RDMA_WRITE, pieces=0)
+
     def trespass(self):
         """Writes with a key that the peer never gave out."""
         return self._post(_RDMA_WRITE)
@@ -133,10 +137,20 @@ class QueuePair:
         events = c_int.from_address(self._context.value + 8 * 33 + 4).value
         return bool(select.select([events], [], [], 0)[0])
 
-    def _post(self, opcode):
+    def _post(self, opcode, pieces=1):
         data, request, done = (create_string_buffer(size) for size in (8, 128, 48))
         piece = create_string_buffer(struct.pack("QII", ctypes.addressof(data), 8, 0))
-        fields = (0, 0, ctypes.addressof(piece), 1, opcode, _SIGNALED | _INLINE, 0, 4096, 0xBAD)
+        fields = (
+            0,
+            0,
+            ctypes.addressof(piece),
+            pieces,
+            opcode,
+            _SIGNALED | _INLINE,
+            0,
+            4096,
+            0xBAD,
+        )
         struct.pack_into("QPPiiIIQI", request, 0, *fields)
         assert not self._operation(_POST_SEND, c_void_p)(
             self._handle, request, create_string_buffer(8)

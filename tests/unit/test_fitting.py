@@ -205,6 +205,17 @@ def test_a_burst_of_successes_folds_and_keeps_its_slowest(tmp_path):
     assert "slowest 1.00 s" in terminal.text
 
 
+def test_a_jobs_queue_pairs_fold_by_device(tmp_path):
+    verbs = {"proto": "rdma", "via": "verbs", "lport": None, "rport": None, "port": None}
+    verbs |= {"ok": False, "cause": "bad_gid", "qp_type": "RC"}
+    events = [
+        event(at=n / 100, qpn=100 + n, device=f"mlx5_{n % 2}", detail=f"no GID at {n}", **verbs)
+        for n in range(40)
+    ]
+    text = shown(120, "-r", recording(tmp_path / "job.jsonl", events)).text
+    assert text.count("x19 more") == 2 and "RC qp 101, mlx5_1" in text
+
+
 def test_the_footer_has_the_count_at_once_and_gives_way(monkeypatch):
     monkeypatch.setattr(os, "tcgetpgrp", lambda fd: os.getpgrp())
     with Terminal(80) as terminal:

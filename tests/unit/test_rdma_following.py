@@ -1,13 +1,14 @@
-"""Messages in orders that no well-behaved peer sends. tests/rdma has the real conversations."""
+"""Records in orders that no well-behaved peer causes. tests/rdma has the real conversations."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from cmtrace.rdma import mad
-from cmtrace.rdma.decode import HookRecord
+from cmtrace.rdma.decode import HookRecord, Peer, Qp
 from cmtrace.rdma.ends import LINGER_NS
 from cmtrace.rdma.follower import Follower
 from cmtrace.rdma.stopwatch import Stopwatch
@@ -46,6 +47,39 @@ def test_each_message_shows_once_and_no_end_has_two_outcomes(steps):
     for conn in {conn for _, conn in counts}:
         assert counts["connect", conn] + counts["accept", conn] + counts["reject", conn] <= 1
         assert counts["close", conn] <= 1
+
+
+QP_STEPS = st.tuples(
+    st.sampled_from(
+        ["qp_created", "ib_destroy_qp_user", "ib_dispatch_event", *["qp_modified"] * 5]
+    ),
+    st.sampled_from(["RESET", "INIT", "RTR", "RTR", "RTS", "RTS", "ERR"]),
+    st.sampled_from([0, 0, -22]),
+    st.sampled_from([1, 10**8, 10**10]),
+)
+
+
+@seed(5)
+@settings(max_examples=400, deadline=None, database=None)
+@given(st.lists(QP_STEPS, max_size=25))
+def test_a_queue_pairs_events_make_sense_whichever_records_are_lost(steps):
+    stories, now = defaultdict(str), 1
+    host = SimpleNamespace(identify=lambda owner: (7, None), way_to=None, gids=lambda *port: [])
+    host.netdev_of = lambda *port: None
+
+    def emit(kind, end, record, fields):
+        stories[end.conn] += f"{kind.event}{'' if fields.get('ok', True) else '!'} "
+
+    follower = Follower(host, emit, 10, 10**9, sees_ids=True, sees_mad_layer=True)
+    for number, (site, state, status, pause) in enumerate(steps, 1):
+        qp = Qp(b"", 1, 17, "RC", state, 1, None, Peer(18, 0, "::1", 0) if state == "RTR" else None)
+        record = HookRecord(site, now := now + pause, number, device="rxe0", port_number=1)
+        follower.follow(record._replace(status=status, qp=None if "event" in site else qp))
+        follower.stalls.look(now)
+    follower.outcomes.release(None)
+
+    for story in stories.values():
+        assert re.fullmatch(r"connect! |connect (stall! stall )*(stall! )?(close!? )?", story)
 
 
 def test_a_flood_of_requests_is_bounded_counted_and_forgotten():

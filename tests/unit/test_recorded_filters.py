@@ -143,3 +143,10 @@ def test_a_time_of_day_is_on_the_recording_s_day(
     numbers, notes = read(tmp_path, events, **window)
     assert [number - 1 for number in numbers] == found
     assert [day in note for note in notes] == [True] * bool(day)
+
+
+@pytest.mark.parametrize("filters", [{"pid": 40}, {"pid": 30}, {"comm": "nvme"}])
+def test_a_modules_connection_also_belongs_to_its_caller(tmp_path, filters):
+    module = {"proto": "rdma", "pid": None, "comm": "nvme_rdma"}
+    asked = event(conn=1, caller_pid=40, caller_comm="nvme", ancestors=(30, 1), **module)
+    assert read(tmp_path, [asked, event(conn=2, **module)], **filters) == ([1], [])

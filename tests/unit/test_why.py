@@ -188,3 +188,34 @@ def test_only_text_of_failures_hides_the_harmless(tmp_path, arguments, shown):
     result = program.cmtrace("-r", path, *arguments)
     assert "unread_data" in result.stdout and ("linger_abort" in result.stdout) == (shown == 2)
     assert ("1 harmless failure" in result.stderr) == (shown == 1)
+
+
+RDMA = {"proto": "rdma", "via": "cm", "flow": None, "device": "mlx5_0", "device_port": 1}
+VERBS = RDMA | {"via": "verbs", "lport": None, "rport": None, "port": None, "qpn": 7}
+
+
+def test_an_rdma_port_is_one_problem_and_explains_nothing_before_it(why):
+    down, earlier = why(
+        [
+            failure("close", "transport_error", 0, **RDMA),
+            failure("stall", "port_down", 1, state="ESTABLISHED", **RDMA),
+            failure("close", "port_down", 1, **RDMA),
+            failure("close", "port_down", 2, comm="nccl", **VERBS),
+        ]
+    )
+    assert down.summary == "2 RDMA connections of nccl and psql on mlx5_0 lost their port"
+    assert (earlier.cause, earlier.follows) == ("transport_error", None)
+
+
+def test_a_server_that_has_replied_knows_which_way_an_rdma_message_was_lost(why):
+    (problem,) = why(
+        [failure("stall", "no_reply", state="REQ_SENT", detail="no answer to the REQ", **RDMA)],
+        [failure("stall", "no_reply", 0, SERVER, state="REP_SENT", detail="to the REP", **RDMA)],
+    )
+    assert (problem.count, problem.detail) == (1, "to the REP")
+    assert "the way back" in problem.advice
+
+
+def test_a_queue_pair_with_no_peer_has_none_in_its_summary(why):
+    (problem,) = why([failure("connect", "bad_gid", laddr=None, raddr=None, **VERBS)])
+    assert problem.summary == "1 RDMA connect from psql (pid 7) failed"
