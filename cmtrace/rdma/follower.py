@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from cmtrace.events import Call
-from cmtrace.rdma import callers, qp_causes
+from cmtrace.rdma import callers
 from cmtrace.rdma.callers import Callers
 from cmtrace.rdma.decode import Caller, CmId, HookRecord, Id, Resource
-from cmtrace.rdma.end import End, Hindrance, Stage
+from cmtrace.rdma.end import End, Stage
 from cmtrace.rdma.ends import Ends, place_of
 from cmtrace.rdma.holders import Holders
 from cmtrace.rdma.host import Host
@@ -52,15 +52,12 @@ class Follower:
     def add_listed(self, ends: Iterable[End]) -> None:
         """Those that are older than the tracer."""
         for end in ends:
-            time_ns = end.listed_ns or 0
             if end.via == "cm":
                 local, remote = (end.laddr, end.lport), (end.raddr, end.rport)
                 self.ends.add_listed(place_of(end.port_space or 0, local, remote), end)
-            elif end.state == "ERR":
-                end.broken = Hindrance(time_ns, qp_causes.OLDER_ERROR)
             if end.qpn and end.stage is Stage.OPEN:
                 self.queue_pairs.add_listed(end)
-            self.stalls.follow([end], HookRecord("listing", time_ns, 0))
+            self.stalls.follow([end], HookRecord("listing", end.listed_ns or 0, 0))
 
     def follow(self, record: HookRecord) -> None:
         self.outcomes.release(record.time_ns)
@@ -92,11 +89,10 @@ class Follower:
 
     def _follow_port(self, record: HookRecord) -> None:
         device, port, time_ns = record.device or "", record.port_number, record.time_ns
-        if record.gid:
-            change = (
-                self.outages.gid_removed if record.site == "del_gid" else self.outages.gid_added
-            )
-            change(device, port, record.gid, time_ns)
+        if record.gid and record.site == "del_gid":
+            self.outages.gid_removed(device, port, record.gid, time_ns)
+        elif record.gid:
+            self.outages.gid_added(device, port, record.gid, time_ns)
         elif record.status:
             self.outages.port_down(device, port, self._host.netdev_of(device, port), time_ns)
         else:
@@ -171,9 +167,8 @@ class Follower:
 
     def _caller_of(self, record: HookRecord) -> Caller | None:
         """A worker of the kernel's is none."""
-        return (
-            record.caller if record.caller and self._host.identify(record.caller.owner)[0] else None
-        )
+        pid = record.caller and self._host.identify(record.caller.owner)[0]
+        return record.caller if pid else None
 
     def _name_direct_user(self, end: End, cm: CmId) -> None:
         """IPoIB and SRP use ib_cm without rdma_cm, and only their callbacks say who they are."""

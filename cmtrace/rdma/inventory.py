@@ -45,7 +45,7 @@ class Lister(Tracer):
         if self._tracer:
             self._tracer.catch_up()
         else:
-            listing, found = self._watch(follower, listing, found)
+            found = self._watch(follower, listing, found)
         now_ns = kernel_ns()
         for end, qp_state in found if self._tracer else ():
             if qp_state == "ERR":
@@ -78,14 +78,12 @@ class Lister(Tracer):
         listing = Listing(self._host, kernel_ns())
         return listing, [*listing.ids(), *listing.queue_pairs()]
 
-    def _watch(
-        self, follower: Follower, listing: Listing, found: list[Listed]
-    ) -> tuple[Listing, list[Listed]]:
+    def _watch(self, follower: Follower, listing: Listing, found: list[Listed]) -> list[Listed]:
         """One look cannot tell a set-up from a stall, so it looks again while any such remains."""
         began_ns, pause_ns = kernel_ns(), _FIRST_PAUSE_NS
         first = {_key(end): end for end, _ in found}
         while True:
-            doubtful = [end for end, _ in found if waiting_since(end) or end.state == "ERR"]
+            doubtful = [end for end, _ in found if waiting_since(end) or end.broken]
             same = [
                 end for end in doubtful if (old := first.get(_key(end))) and old.stage is end.stage
             ]
@@ -96,10 +94,11 @@ class Lister(Tracer):
             (listing, found), pause_ns = self._look(), 2 * pause_ns
         for end in same:
             end.listed_ns = began_ns
+            end.broken = end.broken and end.broken._replace(since_ns=began_ns)
         ends = [end for end, _ in found]
         listing.note_outages(follower.outages, ends)
         follower.add_listed(ends)
-        return listing, found
+        return found
 
     def _row(
         self, follower: Follower, listed: Listed, known: End | None, now_ns: int

@@ -8,7 +8,8 @@ from cmtrace.host.rdma_ids import Id, QueuePair
 from cmtrace.host.rdma_ports import Gid
 from cmtrace.model.addresses import WILDCARDS, gid_of_address
 from cmtrace.model.memo import Memo
-from cmtrace.rdma.end import End, Stage
+from cmtrace.rdma import qp_causes
+from cmtrace.rdma.end import End, Hindrance, Stage
 from cmtrace.rdma.holders import takes_any
 from cmtrace.rdma.host import LiveHost
 from cmtrace.rdma.outages import Outages
@@ -77,7 +78,7 @@ class Listing:
             if end.raddr and end.laddr and self._is_roce(end):
                 end.lgid, end.rgid = gid_of_address(end.laddr), gid_of_address(end.raddr)
             end.stage = _stage(found, end.role, qp)
-            yield Listed(end, qp and qp.state)
+            yield self._listed(end, qp and qp.state)
 
     def queue_pairs(self) -> Iterator[Listed]:
         """Those that processes have connected without the CM."""
@@ -88,7 +89,7 @@ class Listing:
                 end.via, end.role, end.stage, end.state = "verbs", "client", Stage.OPEN, found.state
                 end.qpn, end.remote_qpn, end.qp_type = found.qpn, found.remote_qpn, found.type
                 if found.state not in _UNCONNECTED:
-                    yield Listed(end, found.state)
+                    yield self._listed(end, found.state)
 
     def note_outages(self, outages: Outages, ends: list[End]) -> None:
         for port in rdma_ports.down():
@@ -98,6 +99,11 @@ class Listing:
             if end.lgid and all(entry.gid != end.lgid for entry in self._gids[port]):
                 gone = Gid(0, end.lgid, None, end.netdev)
                 outages.gid_removed(*port, gone, self._time_ns, is_older=True)
+
+    def _listed(self, end: End, qp_state: str | None) -> Listed:
+        if qp_state == "ERR" and end.stage is Stage.OPEN:
+            end.broken = Hindrance(self._time_ns, qp_causes.OLDER_ERROR)
+        return Listed(end, qp_state)
 
     def _is_roce(self, end: End) -> bool:
         table = self._gids[end.device or "", end.device_port or 0]

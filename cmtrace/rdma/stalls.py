@@ -106,7 +106,8 @@ class Stalls:
         since_ns = self._waiting_since(end)
         if since_ns or end.stage is not Stage.OPEN:
             return since_ns
-        found = self._outages.hindrance(end, now_ns) or end.broken
+        # Its own disconnect puts a queue pair in the error state too.
+        found = self._outages.hindrance(end, now_ns) or (None if end.closed_by else end.broken)
         return found and max(found.since_ns, end.opened_ns or 0)
 
     def _is_still(self, end: End, since_ns: int | None) -> bool:

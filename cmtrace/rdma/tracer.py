@@ -28,6 +28,8 @@ _NO_SYMBOLS = BlindSpot(
     "kallsyms", "it lacks CAP_SYSLOG", privileges.ADDS["CAP_SYSLOG"], "grant it, or run as root"
 )
 _NO_IDS = "with BCC, RDMA's CM shows what its messages tell: no owners, listens, resends or iWARP"
+_LOADED_BY_COMMANDS = ("nvme_rdma", "rpcrdma")
+_LOADED_LATE = "{} was loaded just now, and its first connections may be missed: try again"
 #: As the trace ends, an attempt that has waited for less than this is a healthy one under way.
 _PENDING_NS = NS_PER_S
 
@@ -105,6 +107,8 @@ class RdmaTracer(ProbeTracer):
         reach = _reach(self._session)
         self.probes.hook_module(name, plan(self._session, self.hooks, reach).hooks)
         self._decoder.learn_enums(self._session.kernel_types)
+        if self._session.filters.pid and name in _LOADED_BY_COMMANDS:
+            self.notes.append(_LOADED_LATE.format(name))
         if name == "rdma_cm" and reach.ids:
             self.follower.wire.sees_ids = self.reporter.holds = True
 

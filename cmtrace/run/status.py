@@ -29,6 +29,7 @@ class Status(View):
         """`of_command` says that what is traced is a command that the run has started."""
         self._live, self._of_command, self._totals = live, of_command, totals
         self._events = self._failed = self._harmless = self._notes_said = 0
+        self._notes_at_start: int | None = None
         self._left_to_doctor: set[str] = set()
         self._started = time.monotonic()
         self._check_at = self._started + 1
@@ -55,6 +56,7 @@ class Status(View):
             banners += [f"{state} {' and '.join(map(str.upper, ways))}; see `cmtrace doctor`"]
             say(next((text for text in banners if len(text) <= _BANNER_WIDTH), banners[-1]))
         self._say_notes()
+        self._notes_at_start = self._notes_said
 
     def add(self, batch: Batch) -> None:
         self._say_notes()
@@ -96,6 +98,9 @@ class Status(View):
         session = self._live.session
         others = session.filters.but(pid=(), events=KINDS)
         sees_all = "connect" in session.filters.events and others == Filters()
+        # A later note says that a module came, whose first steps no hook saw.
+        if self._notes_at_start not in (None, self._notes_said):
+            return "no connection of the command was seen"
         if sees_all and not session.options.paused:
             return "the command made no connection"
         return "the command had no such event"

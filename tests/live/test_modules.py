@@ -8,6 +8,7 @@ import pytest
 import cmtrace
 from tests.live.timeouts import overflow_conntrack
 from tests.live.world import FUNCTION_HOOKS, PORT, SERVER, drained, eventually, failing_with, only
+from tests.program import CMTRACE
 from tests.rdma import fabric
 
 pytestmark = [pytest.mark.own_run, pytest.mark.needs(*FUNCTION_HOOKS)]
@@ -70,3 +71,12 @@ def test_rdma(request, how):
         connect = only(drained(tracer), "connect")
     owner = None if "engine" in how else client.pid
     assert (connect.proto, connect.cause, connect.pid) == ("rdma", "no_listener", owner)
+
+
+def test_a_command_that_loads_its_module_is_not_said_to_have_made_no_connection(request):
+    fabric.remove()
+    request.addfinalizer(fabric.remove)
+    fabric.shell("modprobe -a rdma_cm nvme_fabrics")
+    command = [CMTRACE, "--proto", "rdma", "--", "modprobe", "nvme_rdma"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "nvme_rdma was loaded just now" in said and "made no connection" not in said

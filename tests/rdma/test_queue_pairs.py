@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import subprocess
 
 import pytest
@@ -146,6 +147,19 @@ def test_sockets_shows_one_whose_retries_ran_out(trace, new_qp):
         healthy.number: ("RTS", 0x503, None),
         failed.number: ("ERR", 0x504, "transport_error"),
     }
+
+
+def test_sockets_shows_a_failed_one_of_the_cms(trace, spawn, port):
+    server = spawn(f"rping -s -a {HERE} -p {port}")
+    trace.wait(event="listen", port=port)
+    client = spawn(f"rping -c -a {HERE} -p {port}")
+    (connect,) = trace.wait(event="connect", port=port)
+    for program in (client, server):
+        program.send_signal(signal.SIGSTOP)
+    verbs.break_queue_pair(connect["qpn"])
+
+    (row,) = cmtrace.sockets(pid=client.pid, stall="100ms")
+    assert (row.via, row.state, row.cause) == ("cm", "CONNECT", "transport_error")
 
 
 def test_an_error_that_the_adapter_reports(trace, new_qp):
