@@ -73,10 +73,11 @@ def test_rdma(request, how):
     assert (connect.proto, connect.cause, connect.pid) == ("rdma", "no_listener", owner)
 
 
-def test_a_command_that_loads_its_module_is_not_said_to_have_made_no_connection(request):
+def test_a_command_that_loads_its_module_is_not_said_to_have_made_no_connection(request, variant):
     fabric.remove()
     request.addfinalizer(fabric.remove)
     fabric.shell("modprobe -a rdma_cm nvme_fabrics")
-    command = [CMTRACE, "--proto", "rdma", "--", "modprobe", "nvme_rdma"]
+    how = "--engine=bcc" if variant == "bcc" else f"--hooks={variant}"
+    command = [CMTRACE, "--proto", "rdma", how, "--", "modprobe", "nvme_rdma"]
     said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "nvme_rdma was loaded just now" in said and "made no connection" not in said
