@@ -10,6 +10,7 @@ import pytest
 
 from cmtrace.guide import rdma_demo
 from tests.live.actors import PATIENCE_S
+from tests.live.program import Running
 from tests.live.world import eventually
 from tests.rdma import fabric, verbs
 from tests.rdma.fabric import DEVICE, HERE, HERE_TOO, NETDEV
@@ -128,16 +129,21 @@ def test_queue_pairs_and_their_port_with_other_hooks(rail, new_qp, spawn, port, 
 
 
 @pytest.mark.whole_matrix
-def test_latency_has_the_queue_pair_and_the_disconnect(trace, spawn, port):
-    server = spawn(f"rping -s -P -a {HERE} -p {port}")
-    trace.wait(event="listen", pid=server.pid)
-    command = [*COMMAND, "latency", "--proto", "rdma", "--format", "json", "--", "sh", "-c"]
-    clients = f"rping -c -C 1 -a {HERE} -p {port}; " * 3
-    result = subprocess.run([*command, clients], stdout=subprocess.PIPE, timeout=PATIENCE_S)
+def test_latency_has_the_queue_pair_and_the_disconnect(trace, spawn, new_id, port, tmp_path):
+    spawn(f"rping -s -P -a {HERE} -p {port}")
+    trace.wait(event="listen", port=port)
+    flags = ["--proto", "rdma", "--rport", port, "--format", "json"]
+    tracer = Running([*COMMAND, "latency", *flags], tmp_path / "latency")
+    client = new_id().connect(HERE, port)  # it has no queue pair, but it waits for the DREP
+    client.establish()
+    trace.wait(function="RDMA_CM_EVENT_ESTABLISHED", port=port, role="server")
+    client.disconnect()
+    assert client.told() == Told("DISCONNECTED")
+    assert spawn(f"rping -c -C 1 -a {HERE} -p {port}").wait(60) == 0
 
-    counts = {row["phase"]: row["count"] for row in map(json.loads, result.stdout.splitlines())}
-    closes = trace.wait(3, event="close", role="client", port=port)
-    assert counts["create_qp"] == counts["modify_qp"] == counts["setup"] == 3
+    counts = {row["phase"]: row["count"] for row in tracer.rows()}
+    closes = trace.wait(2, event="close", role="client", port=port)
+    assert (counts["setup"], counts["create_qp"], counts["modify_qp"]) == (2, 1, 1)
     assert counts["disconnect"] == sum("disconnect_ns" in close for close in closes) > 0
 
 
