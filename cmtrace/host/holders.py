@@ -5,13 +5,14 @@ from functools import partial
 
 from cmtrace.host import links
 from cmtrace.host.namespaces import Namespaces, on_own_thread
+from cmtrace.model.addresses import is_loopback
 
 _KEPT_S = 1
 
 
 def is_scoped(address: str) -> bool:
     """Loopback and link-local addresses mean something else in each namespace."""
-    return address == "::1" or address.startswith(("127.", "169.254.", "fe80:"))
+    return is_loopback(address) or address.startswith(("169.254.", "fe80:"))
 
 
 def _census(namespaces: Namespaces) -> dict[str, list[tuple[int, int]]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cmtrace.host import processes, procnet
+from cmtrace.model.addresses import is_loopback
 
 PAGE_BYTES = mmap.PAGESIZE
 _ALWAYS, _ON_LOOPBACK = 1, 2
@@ -19,8 +20,7 @@ class Ports(NamedTuple):
     tw_reuse: int | None
 
     def reuses_time_wait(self, address: str) -> bool:
-        is_loopback = address == "::1" or address.startswith("127.")
-        return self.tw_reuse == _ALWAYS or (self.tw_reuse == _ON_LOOPBACK and is_loopback)
+        return self.tw_reuse == _ALWAYS or (self.tw_reuse == _ON_LOOPBACK and is_loopback(address))
 
 
 def _numbers(setting: str) -> list[int]:

@@ -10,6 +10,9 @@ from cmtrace.rdma.decode import Caller, HookRecord, Id
 from cmtrace.rdma.mad import REQUESTS, Mad
 from cmtrace.rdma.stopwatch import Stopwatch
 
+#: The states of an ib_cm_id whose handshake has succeeded.
+CONNECTED = ("ESTABLISHED", "DREQ_SENT", "DREQ_RCVD", "TIMEWAIT")
+
 
 class Stage(Enum):
     #: Nothing that has an outcome is known to have begun.

@@ -46,11 +46,12 @@ class Holders:
         """For a request that found no listener on its device."""
         if not (port := request.lport):
             return None
-        if listeners := [e for e in self.listeners(request) if e.device != request.device]:
+        in_its_space = self.listeners(request)
+        if listeners := [e for e in in_its_space if e.device != request.device]:
             devices = " and ".join(sorted({each.device or "other devices" for each in listeners}))
             where = f"{devices} only, at {', '.join(self.names(listeners))}"
             return f"the request came on {request.device}, and port {port} is open on {where}"
-        if others := [e for e in self._any_listeners(request) if e not in self.listeners(request)]:
+        if others := [e for e in self._any_listeners(request) if e not in in_its_space]:
             sort = "datagrams" if others[0].port_space in _DATAGRAM_SPACES else "connections"
             same_sort = (sort == "datagrams") == bool(
                 request.request and request.request.name != "REQ"

@@ -6,7 +6,7 @@ from cmtrace.events import Call
 from cmtrace.rdma import causes
 from cmtrace.rdma.binds import Binds
 from cmtrace.rdma.decode import CmId, HookRecord, Id
-from cmtrace.rdma.end import End, Failure, Stage
+from cmtrace.rdma.end import CONNECTED, End, Failure, Stage
 from cmtrace.rdma.ends import Ends
 from cmtrace.rdma.holders import Holders
 from cmtrace.rdma.host import Host
@@ -35,7 +35,6 @@ _STAGES = {
     }.items()
     for state in states.split()
 }
-_CONNECTED = ("ESTABLISHED", "DREQ_SENT", "DREQ_RCVD", "TIMEWAIT")
 _CONNECT_OUTCOMES = ("ESTABLISHED", "REJECTED", "CONNECT_ERROR")
 _RESOLUTIONS = ("ADDR_RESOLVED", "ADDR_ERROR", "ROUTE_RESOLVED", "ROUTE_ERROR")
 _PORT_SPACE_IB = 0x13F
@@ -254,7 +253,7 @@ class Ids:
     def _destroy(self, end: End, record: HookRecord) -> None:
         self._give_up(end, record)
         resolving = end.stage is Stage.RESOLVING and (end.stopwatch.running or end.evidence)
-        if end.stage is Stage.CONNECTING and end.cm_state in _CONNECTED:
+        if end.stage is Stage.CONNECTING and end.cm_state in CONNECTED:
             end.stage = Stage.DONE  # a full ring took its outcome, and that loss is reported
         elif end.stage is Stage.CONNECTING or resolving:
             self._outcomes.fail(end, record, causes.of_abandonment(end))

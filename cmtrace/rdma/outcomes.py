@@ -30,7 +30,7 @@ def _since(start_ns: int | None, record: HookRecord) -> int | None:
     return None if start_ns is None else record.time_ns - start_ns
 
 
-def _queue_pair_times(end: End) -> dict[str, object]:
+def queue_pair_times(end: End) -> dict[str, object]:
     return {"create_qp_ns": end.create_qp_ns, "modify_qp_ns": end.modify_qp_ns}
 
 
@@ -71,7 +71,7 @@ class Outcomes:
         if end.stage is not Stage.CONNECTING:
             return
         delay = (end.retries and end.evidence) or self._slow_server(end, record)
-        fields = self._finish_attempt(end, record) | _queue_pair_times(end)
+        fields = self._finish_attempt(end, record) | queue_pair_times(end)
         if delay:
             fields |= {"cause": delay.cause, "detail": delay.detail}
         elif end.retries:
@@ -82,7 +82,7 @@ class Outcomes:
     def accept(self, end: End, record: HookRecord) -> None:
         if end.stage is Stage.REQUESTED:
             self._open(end, record)
-            fields = {"queue_ns": _since(end.requested_ns, record)} | _queue_pair_times(end)
+            fields = {"queue_ns": _since(end.requested_ns, record)} | queue_pair_times(end)
             self._emit(Accept, end, record, fields)
 
     def fail_to_accept(self, end: End, record: HookRecord, failure: Failure) -> None:

@@ -10,7 +10,7 @@ from cmtrace.rdma.decode import HookRecord, Peer, Qp
 from cmtrace.rdma.end import End, Failure, Hindrance, Stage
 from cmtrace.rdma.ends import Ends
 from cmtrace.rdma.host import Host
-from cmtrace.rdma.outcomes import Emit, Outcomes
+from cmtrace.rdma.outcomes import Emit, Outcomes, queue_pair_times
 
 _STOPPED = ("ERR", "RESET")
 Key = tuple[str | None, int]
@@ -45,13 +45,11 @@ class QueuePairs:
     def add_listed(self, end: End) -> None:
         self._store((end.device, end.qpn or 0), _QueuePair(end=end))
 
-    def found_in_error(self, key: Key, time_ns: int) -> End | None:
+    def found_in_error(self, key: Key, time_ns: int) -> None:
         """A listing shows it so. Unless its owner moved it there, a work request has failed."""
         known = self._known.get(key)
         if known and (end := known.end) and not (known.stopped or end.closed_by or end.broken):
             self._break(end, time_ns, qp_causes.FAILED_REQUEST)
-            return end
-        return None
 
     def follow(self, record: HookRecord, qp: Qp) -> End | None:
         """Gives the end that the record is about, if any."""
@@ -67,7 +65,7 @@ class QueuePairs:
         if end and end.via == "verbs":
             end.conn = end.conn or record.number
             if qp.source and not end.lgid:
-                self._learn_source(end, qp)
+                end.learn_from_gid(qp.source)
         if record.site == "ib_destroy_qp_user":
             self._stop(known, record)
             del self._known[key]
@@ -124,8 +122,7 @@ class QueuePairs:
         peer = self._by_gid.get((end.rgid, end.remote_qpn or 0))
         if peer and (peer.rgid, peer.remote_qpn) == (end.lgid, end.qpn):
             end.peer, peer.peer = peer, end
-        times: dict[str, object] = {"create_qp_ns": end.create_qp_ns}
-        self._emit(Connect, end, record, times | {"modify_qp_ns": end.modify_qp_ns})
+        self._emit(Connect, end, record, queue_pair_times(end))
 
     def _stop(self, known: _QueuePair, record: HookRecord) -> None:
         known.stopped, known.create_ns, known.modify_ns = True, None, 0
@@ -151,14 +148,9 @@ class QueuePairs:
             # Only RoCE has no LID, and there a GID is an IP address.
             end.raddr = None if peer.lid else address_of_gid(peer.gid)
             end.remote_lid = peer.lid or None
-        if not record.status:
-            self._learn_source(end, qp)
-        return end
-
-    @staticmethod
-    def _learn_source(end: End, qp: Qp) -> None:
-        if qp.source:
+        if qp.source and not record.status:
             end.learn_from_gid(qp.source)
+        return end
 
     def _store(self, key: Key, known: _QueuePair) -> None:
         self._known[key] = known

@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from cmtrace.events import Stall
 from cmtrace.rdma import causes
 from cmtrace.rdma.decode import HookRecord
-from cmtrace.rdma.end import End, Hindrance, Stage
+from cmtrace.rdma.end import CONNECTED, End, Hindrance, Stage
 from cmtrace.rdma.host import Host
 from cmtrace.rdma.outages import Outages
 from cmtrace.rdma.outcomes import Emit, failure_fields
 
-_CONNECTED = ("ESTABLISHED", "DREQ_SENT", "DREQ_RCVD", "TIMEWAIT")
 _USUAL_STATES = {Stage.CONNECTING: "REQ_SENT", Stage.REQUESTED: "REQ_RCVD"}
 _RESOLVING_STATES = {"resolve_addr": "ADDR_QUERY", "resolve_route": "ROUTE_QUERY"}
 _RECOVERED = "its way out is back; if it sent meanwhile, its queue pair may have failed"
@@ -31,7 +30,7 @@ def waiting_since(end: End) -> int | None:
     if end.via == "verbs":
         return None
     match end.stage:
-        case Stage.CONNECTING if end.cm_state in _CONNECTED:
+        case Stage.CONNECTING if end.cm_state in CONNECTED:
             return None
         case Stage.CONNECTING if end.has_reply:
             return end.received_ns
@@ -40,7 +39,7 @@ def waiting_since(end: End) -> int | None:
         # A request that no callback has had may be the repeat of an old one.
         case Stage.REQUESTED if end.id or end.handler or end.listed_ns:
             return end.requested_ns or end.listed_ns
-        case Stage.OPEN if end.unconfirmed and not end.closed_by and end.cm_state not in _CONNECTED:
+        case Stage.OPEN if end.unconfirmed and not end.closed_by and end.cm_state not in CONNECTED:
             return end.opened_ns
     return None
 

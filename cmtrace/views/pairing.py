@@ -7,6 +7,7 @@ probes, so they need other evidence.
 """
 
 from cmtrace.events import NS_PER_S, Event
+from cmtrace.model.addresses import is_loopback
 from cmtrace.model.paths import Addresses, beyond_nat, own_addresses
 
 _STEM = 6
@@ -39,8 +40,7 @@ def link_of(event: Event, addresses: Addresses, is_client: bool) -> Link | None:
     if not (client and client_port and server and server_port):
         comm_id = event.comm_id if is_client else event.remote_comm_id
         return (event.proto, comm_id) if comm_id else None
-    local = server.startswith("127.") or server == "::1"
-    return event.proto, (event.host, event.netns) if local else None, addresses
+    return event.proto, (event.host, event.netns) if is_loopback(server) else None, addresses
 
 
 class Identity:
