@@ -110,7 +110,7 @@ def fetch_results(folder):
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--cpus", default=1)
 @click.option("--kernel-flags", default="")
-@click.argument("name", type=click.Choice([n for n, s in systems.SYSTEMS.items() if s.boots]))
+@click.argument("name", type=click.Choice([n for n, s in systems.SYSTEMS.items() if s.runs_tests]))
 @click.argument("command", nargs=-1, required=True)
 def main(cpus, kernel_flags, name, command):
     system = systems.SYSTEMS[name]

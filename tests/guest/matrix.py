@@ -104,7 +104,7 @@ def table():
         more = [kind for kind in kinds(MORE) if kind not in kinds(CI)]
         return ", ".join([*(f"**{kind}**" for kind in kinds(CI)), *more])
 
-    names = [name for name, system in SYSTEMS.items() if system.boots]
+    names = [name for name, system in SYSTEMS.items() if system.runs_tests]
     rows = [["Suite", *(f"`{name}`" for name in names)]]
     rows += [[f"`{suite}`", *(cell(suite, name) for name in names)] for suite in SUITES]
     heading, *lines = (f"| {' | '.join(row)} |" for row in rows)

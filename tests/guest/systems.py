@@ -10,14 +10,24 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.guest import debian
+from package import debian
 
 _BCC = ["base-files", "coreutils", "dash", "libc-bin", "python3", "python3-bpfcc"]
+_TO_BOOT = "base-passwd bash busybox-static grep iproute2 kmod mount util-linux"
 _TOOLS = """
-    base-passwd bash busybox-static conntrack grep ibverbs-providers iproute2 ipset iptables
-    ipvsadm kmod libfabric-bin mount ncurses-base netbase nfs-kernel-server nftables nginx nvme-cli
-    perftest rdmacm-utils util-linux
+    conntrack ibverbs-providers ipset iptables ipvsadm libfabric-bin ncurses-base netbase
+    nfs-kernel-server nftables nginx nvme-cli perftest rdmacm-utils
 """
+_NODE_TOOLS = """
+    catatonit crun dbus diffutils dpkg findutils init-system-helpers iptables man-db netbase
+    nftables perl-base podman sed systemd
+"""
+#: No guest needs these, and they are most of the bytes.
+_LEFT_OUT = ["./usr/share/doc", "./usr/share/man", "./usr/share/locale", "*/kernel/sound"]
+_LEFT_OUT += [
+    f"*/kernel/drivers/{name}"
+    for name in ("gpu", "media", "net/ethernet", "net/wireless", "scsi", "staging", "usb")
+]
 _PYTHON_PACKAGES = """
     click msgspec prometheus-client pytest pytest-rerunfailures rich tabulate waitress
 """
@@ -30,14 +40,15 @@ class System(NamedTuple):
     name: str
     suite: str
     architecture: str = "amd64"
-    #: Other suites, whose kernel is taken if it is newer.
-    newer_kernels: tuple[str, ...] = ()
-    #: Otherwise it has no kernel, and serves only for its BCC.
-    boots: bool = True
+    #: The suites of which the newest kernel is taken, if not its own.
+    kernels: tuple[str, ...] = ()
+    tools: str = _TOOLS
+    #: Otherwise it has neither cmtrace nor pytest, as a user's host has not.
+    runs_tests: bool = True
 
     @property
     def machine(self):
-        return {"amd64": "x86_64", "arm64": "aarch64"}[self.architecture]
+        return debian.MACHINES[self.architecture]
 
     @property
     def folder(self):
@@ -62,10 +73,13 @@ SYSTEMS = {
     for system in (
         System("6.1", "bookworm"),
         System("6.12", "trixie"),
-        System("newest", "sid", newer_kernels=("trixie-backports",)),
+        System("newest", "sid", kernels=("sid", "trixie-backports")),
         System("arm64", "bookworm", "arm64"),
+        # Debian 11's own Python is too old for the tests.
+        System("5.10", "bookworm", kernels=("bullseye",)),
         # Ubuntu 22.04 has the same BCC 0.18, and a libbpf as old.
-        System("bullseye", "bullseye", boots=False),
+        System("bullseye", "bullseye", tools="ibverbs-providers rdmacm-utils", runs_tests=False),
+        System("node", "trixie", tools=_NODE_TOOLS, runs_tests=False),
     )
 }
 
@@ -73,7 +87,7 @@ SYSTEMS = {
 def _kernel(system):
     """The archive, and the packages of the kernel and its headers without the compiler."""
     meta = f"linux-image-{system.architecture}"
-    suites = (system.suite, *system.newer_kernels)
+    suites = system.kernels or (system.suite,)
     source = debian.newest([debian.archive(each, system.architecture) for each in suites], meta)
     (image,) = [name for name in source.dependencies(meta) if name.startswith("linux-image-")]
     packages = [image, image.replace("-image-", "-headers-")]
@@ -123,7 +137,8 @@ def _make_bootable(system, wheels):
     if not (image := root / f"boot/vmlinuz-{system.release}").exists():
         shutil.copy(root / "lib/modules" / system.release / "vmlinuz", image)
     subprocess.run(["depmod", "-b", root, system.release], check=True)
-    _install_python_packages(system, wheels)
+    if system.runs_tests:
+        _install_python_packages(system, wheels)
     for folder in (*root.glob("usr/lib/python3*"), *root.glob("usr/local/lib/python3*")):
         _compile_python(system, folder, f"/{folder.relative_to(root)}")
     make_disk(root, system.disk, "4G")
@@ -135,8 +150,8 @@ def build(system):
     with (debian.CACHE / f"{system.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         programs = debian.archive(system.suite, system.architecture)
-        parts = [(programs, programs.closure(_BCC + _TOOLS.split() * system.boots))]
-        parts += [_kernel(system)] if system.boots else []
+        wanted = [*_BCC, *_TO_BOOT.split(), *system.tools.split()]
+        parts = [(programs, programs.closure(wanted)), _kernel(system)]
         if system.architecture != "amd64":  # for its BCC, outside a guest
             emulators = debian.archive(system.suite, "amd64")
             parts += [(emulators, [f"qemu-user-static={emulators.version('qemu-user-static')}"])]
@@ -152,9 +167,8 @@ def build(system):
             (system.root / "usr" / name).mkdir(parents=True)
             (system.root / name).symlink_to(f"usr/{name}")
         for source, packages in parts:
-            source.unpack(packages, system.root)
+            source.unpack(packages, system.root, _LEFT_OUT)
         for name in ("dev", "proc", "sys", "run", "lib/modules", PROJECT[1:]):
             (system.root / name).mkdir(parents=True, exist_ok=True)
-        if system.boots:
-            _make_bootable(system, wheels)
+        _make_bootable(system, wheels)
         stamp.touch()

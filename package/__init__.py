@@ -1,0 +1,1 @@
+"""Builds what `scripts/package` writes to dist/."""
