@@ -13,8 +13,9 @@ from cmtrace.firewall import legacy, nfnetlink, nft_listing, xt_listing
 from cmtrace.firewall.finding import Unreadable
 from cmtrace.firewall.nfnetlink import HookedChain
 from cmtrace.firewall.rules import BaseChain, Rule, Table, Verdict
-from cmtrace.firewall.tools import Tools, find
+from cmtrace.firewall.tools import Tools
 from cmtrace.host import modules
+from cmtrace.host.programs import find
 
 _SO_NETNS_COOKIE = 71
 #: nft joins its arguments into a script, in which any other name could be a command.

@@ -1,18 +1,12 @@
 """Runs the programs that list a ruleset, in the calling thread's namespace."""
 
-import os
-import shutil
 import subprocess
 
 from cmtrace.firewall.finding import Unreadable
+from cmtrace.host import programs
 from cmtrace.model.text import printable
 
 PATIENCE_S = 30
-
-
-def find(name: str) -> str | None:
-    folders = [*filter(os.path.isabs, os.get_exec_path()), "/usr/sbin", "/sbin"]
-    return shutil.which(name, path=os.pathsep.join(folders))
 
 
 class Tools:
@@ -21,8 +15,8 @@ class Tools:
         self._stopped = False
 
     def run(self, name: str, *arguments: str) -> str:
-        if not (path := find(name)):
-            raise Unreadable(f"{name} is not installed")
+        if not (path := programs.find(name)):
+            raise Unreadable(printable(programs.why_not_found(name)))
         try:
             # A session of its own keeps Ctrl-C from it: the last events still want their rules.
             process = self._running = subprocess.Popen(

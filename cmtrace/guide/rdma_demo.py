@@ -3,7 +3,6 @@
 import os
 import random
 import select
-import shutil
 import subprocess
 import time
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from contextlib import contextmanager, suppress
 from ipaddress import IPv6Address
 from pathlib import Path
 
+from cmtrace.host import programs
 from cmtrace.host.rdma_ports import DEVICES
 
 _PATIENCE_S = 10
@@ -36,7 +36,7 @@ def _addresses() -> list[str]:
 
 def available() -> bool:
     usable = os.access("/dev/infiniband/rdma_cm", os.R_OK | os.W_OK)
-    return bool(usable and shutil.which("rping") and _addresses())
+    return bool(usable and programs.find("rping") and _addresses())
 
 
 def provoke() -> None:
@@ -54,7 +54,7 @@ def provoke() -> None:
 
 
 def _command(role: str, address: str, port: int) -> list[str]:
-    return ["rping", role, "-a", address, "-p", str(port), "-C", "1"]
+    return [str(programs.find("rping")), role, "-a", address, "-p", str(port), "-C", "1"]
 
 
 def _run(role: str, address: str, port: int) -> None:

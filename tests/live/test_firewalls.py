@@ -3,7 +3,7 @@
 import ctypes
 import json
 import os
-import shutil
+import subprocess
 import threading
 import time
 from concurrent.futures import wait
@@ -15,6 +15,7 @@ import pytest
 from cmtrace.firewall import tools, worker
 from cmtrace.firewall.firewalls import Finding, Firewalls
 from cmtrace.firewall.packet import Addresses, Packet, Tracking
+from cmtrace.host import programs
 from cmtrace.host.namespaces import on_own_thread
 from cmtrace.host.syscalls import libc
 from tests.live.actors import PATIENCE_S, Namespace
@@ -193,11 +194,25 @@ def test_a_namespace_that_is_gone(host):
 def test_nothing_is_certain_without_a_tool_for_each_ruleset(host, monkeypatch):
     host.nft("tcp dport 2 drop")
     host.namespace.iptables(4, {"filter": "-A INPUT -p tcp -j DROP"})
-    monkeypatch.setattr(tools, "find", lambda name: None if name == "nft" else shutil.which(name))
+    real = programs.installed
+    monkeypatch.setattr(programs, "installed", lambda name: real("gone" if name == "nft" else name))
     expected = ("iptables -t filter -A INPUT -p tcp -j DROP",)
     assert host.finding(1) == Finding(candidates=expected, unread="nft is not installed")
     host.namespace.run("nft", "delete table inet t")
     assert host.finding(1).rule == expected[0]
+
+
+@native
+@pytest.mark.parametrize("what", ["nft", ".", ".."])
+@pytest.mark.parametrize("change", [("chmod", "g+w"), ("chmod", "o+w"), ("chown", "nobody")])
+def test_a_tool_that_another_user_can_change_is_not_run(host, tmp_path, monkeypatch, what, change):
+    (folder := tmp_path / "bin").mkdir()
+    (folder / "nft").write_text(f"#!/bin/sh\n: > {tmp_path}/ran\n")
+    (folder / "nft").chmod(0o755)
+    subprocess.run([*change, folder / what], check=True)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    host.nft("drop")
+    assert host.finding(1).rule and not (tmp_path / "ran").exists()
 
 
 @native
