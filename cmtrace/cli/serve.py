@@ -1,17 +1,21 @@
 """`cmtrace serve`."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from cmtrace.cli.arguments import parse_request
-from cmtrace.cli.options import LIVE, POSITIVE, Option, Parsed
+from cmtrace.cli.options import DURATION, LIVE, POSITIVE, Option, Parsed, listed
 from cmtrace.cli.parsing import Tracing
+from cmtrace.events import NS_PER_S
 from cmtrace.host.output import say
 from cmtrace.model import values
 from cmtrace.model.batch import View
+from cmtrace.model.options import COUNTABLE
 from cmtrace.run.feed import run_live
 from cmtrace.version import VERSION
+from cmtrace.views.metrics_labels import LABELS, parse_label
 
 if TYPE_CHECKING:
     from cmtrace.session.live import Live
@@ -31,28 +35,58 @@ _SERVE = [
         type=POSITIVE,
         default=100,
     ),
+    listed("Metrics", "--by", "FIELD", "Label problems and connections by these too.", LABELS),
+    Option(
+        "Metrics",
+        "--max-series",
+        'Give each of those, and each gauge, this many series, and the rest "other".  '
+        "[default: 1000]",
+        type=POSITIVE,
+        default=1000,
+    ),
+    Option(
+        "Metrics",
+        "--expire",
+        "Drop a series of --by that has not grown for this long.  [default: 1h]",
+        type=DURATION,
+        default="1h",
+    ),
 ]
 
 
 @click.command(cls=Tracing, params=[*_SERVE, *LIVE])
-def serve(listen: tuple[str, int], max_ports: int, **shared: Any) -> None:
+def serve(
+    listen: tuple[str, int],
+    max_ports: int,
+    by: Sequence[str],
+    max_series: int,
+    expire: int,
+    **shared: Any,
+) -> None:
     """Serve Prometheus metrics.
 
     \b
     Examples:
       sudo cmtrace serve
+      sudo cmtrace serve --by unit,comm,raddr
       sudo cmtrace serve --listen 0.0.0.0:9747 --exclude-port 22,9747
     """
     from cmtrace.views.metrics import Metrics
+    from cmtrace.views.metrics_series import Limits
 
     request = parse_request(shared).with_options(interactive=False)
-    fields = ["port", "harmless"]
+    by, limits = values.parse_list("by", parse_label, by), Limits(max_series, expire / NS_PER_S)
+    fields = ["port", "harmless", *by]
     request = request.counted_in_kernel(fields, timing=True, max_ports=max_ports).with_phases()
 
     def make_view(live: "Live") -> View:
         about = {"version": VERSION, "engine": live.session.engine.name.lower()}
         about["hooks"] = next(iter(live.probing.values())).hooks
-        metrics = Metrics(max_ports, live.health, about)
+        metrics = Metrics(max_ports, live.health, about, by, limits)
+        if slow := [field for field in by if field not in COUNTABLE]:
+            say(
+                f"the kernel cannot count by {slow[0]}, so each event is read, which takes more CPU"
+            )
         say(f"serving http://{metrics.serve(*listen)}/metrics")
         return metrics
 

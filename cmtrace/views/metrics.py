@@ -1,8 +1,9 @@
 """`serve`: Prometheus metrics, with label sets that a port scan cannot grow."""
 
 import threading
+import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 from prometheus_client.core import (
@@ -19,10 +20,12 @@ from cmtrace.model.problems import needs_attention
 from cmtrace.model.text import endpoint
 from cmtrace.views.histogram import Histogram
 from cmtrace.views.http import Server
+from cmtrace.views.metrics_labels import OTHER
+from cmtrace.views.metrics_series import CappedCounter, Labels, Limits
 
 #: 10 us to 100 s. Each is an edge of our own buckets, so the counts are exact.
 _EDGES_NS = [digits * 10**power for power in range(3, 10) for digits in (10, 25, 50)] + [10**11]
-_OTHER = "other"
+_OPENINGS = ("connect", "accept")
 Histograms = defaultdict[tuple[str, str], Histogram]
 
 
@@ -40,10 +43,10 @@ def _histograms(name: str, meaning: str, label: str, histograms: Histograms) -> 
 
 
 def _counters(
-    name: str, meaning: str, names: list[str], counts: Counter[tuple[str, ...]]
+    name: str, meaning: str, names: list[str], samples: Iterable[tuple[Labels, int]]
 ) -> Metric:
     family = CounterMetricFamily(name, meaning, labels=names)
-    for labels, count in counts.items():
+    for labels, count in samples:
         family.add_metric(labels, count)
     return family
 
@@ -55,13 +58,20 @@ def _cause(event: Event) -> str:
 
 class Metrics(View, Collector):
     def __init__(
-        self, max_ports: int, health: Callable[[], Health], about: Mapping[str, str]
+        self,
+        max_ports: int,
+        health: Callable[[], Health],
+        about: Mapping[str, str],
+        by: Sequence[str] = (),
+        limits: Limits = Limits(),  # noqa: B008 - it is immutable
     ) -> None:
         self._max_ports, self._read_health, self._about = max_ports, health, about
         self._lock = threading.Lock()
         self._ports: set[int] = set()
-        self._events: Counter[tuple[str, ...]] = Counter()
-        self._problems: Counter[tuple[str, ...]] = Counter()
+        self._events: Counter[Labels] = Counter()
+        self._problems = CappedCounter(("proto", "event", "cause"), by, limits)
+        self._connections = CappedCounter(("proto", "role"), by, limits)
+        self._expire_at = 0.0
         self._handshakes: Histograms = defaultdict(Histogram)
         self._phases: Histograms = defaultdict(Histogram)
         self._stop_serving: Callable[[], None] = lambda: None
@@ -76,11 +86,16 @@ class Metrics(View, Collector):
         return endpoint(address, server.port)
 
     def add(self, batch: Batch) -> None:
+        now = time.monotonic()
         with self._lock:
+            if now >= self._expire_at:
+                self._expire_at = now + 1
+                self._problems.expire(now)
+                self._connections.expire(now)
             for other, events in ((False, batch.events), (True, batch.other)):
                 for event in events:
                     if type(event) is not Lost:
-                        self._count(event, self._port(event, other))
+                        self._count(event, other, now)
             for timing in batch.timings():
                 proto = timing.event.proto or ""
                 if timing.event.ok:
@@ -97,26 +112,30 @@ class Metrics(View, Collector):
         with self._lock:
             return [*self._traffic(), *self._health()]
 
-    def _count(self, event: Event, port: str) -> None:
+    def _count(self, event: Event, other: bool, now: float) -> None:
+        port = self._port(event, other)
         proto, outcome = event.proto or "", "ok" if event.ok else "failed"
         self._events[proto, event.event, outcome, _cause(event), port] += event.count
         if needs_attention(event):
-            self._problems[proto, event.event, event.cause or "", port] += event.count
+            self._problems.add(event, port, now, other)
+        if event.ok and event.event in _OPENINGS:
+            self._connections.add(event, port, now, other)
 
     def _port(self, event: Event, other: bool) -> str:
         if other or not event.port:
-            return _OTHER if other else ""
+            return OTHER if other else ""
         # Half of the room is kept for ports that work, which a scan of closed ones cannot take.
         if len(self._ports) < (self._max_ports if event.ok else (self._max_ports + 1) // 2):
             self._ports.add(event.port)
-        return str(event.port) if event.port in self._ports else _OTHER
+        return str(event.port) if event.port in self._ports else OTHER
 
     def _traffic(self) -> Iterator[Metric]:
         names = ["proto", "event", "outcome", "cause", "port"]
-        yield _counters("cmtrace_events", "Connection events.", names, self._events)
+        yield _counters("cmtrace_events", "Connection events.", names, self._events.items())
         meaning = "Events that failed, stalled or were retried, apart from harmless ones."
-        names = ["proto", "event", "cause", "port"]
-        yield _counters("cmtrace_problems", meaning, names, self._problems)
+        yield _counters("cmtrace_problems", meaning, self._problems.names, self._problems.samples())
+        meaning, opened = "Connects and accepts that succeeded.", self._connections
+        yield _counters("cmtrace_connections", meaning, opened.names, opened.samples())
         meaning = "From the first SYN or REQ to success."
         yield _histograms("cmtrace_handshake_seconds", meaning, "port", self._handshakes)
         meaning = "Each phase of a successful connection's set-up."
