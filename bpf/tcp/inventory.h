@@ -213,7 +213,7 @@ SUBPROGRAM int count_socket(u32 slot, u64 sk_address, u64 now)
 	if (!record_wanted(record))
 		return 0;
 	complete_record(record);
-	mask_identity(id);
+	mask_identity(id, MASK_SOCKETS);
 
 	u64 *count = map_find_or_make(open_counts, id);
 

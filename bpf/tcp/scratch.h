@@ -11,7 +11,8 @@ enum { SPARE_SLOT, SLOT_ORIGIN = __COUNTER__ };
 struct tally_key {
 	struct identity id;
 	u64 bucket_ns;
-	u32 phase;
+	u16 phase;
+	u16 other_port; /* for metrics, one that has no label */
 	u32 epoch;
 };
 

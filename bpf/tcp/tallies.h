@@ -19,15 +19,22 @@ struct fold {
 	u8 laddr_differs, raddr_differs, lport_differs, rport_differs, nat_differs;
 };
 
-/* Ones in the fields that the view groups by. */
-DEFINE_MAP(tally_mask, ARRAY, 1, u32, struct identity);
+/* What a view groups by: its events; for metrics, all that gets no label of --by; open sockets. */
+enum mask { MASK_EVENTS, MASK_UNLABELLED, MASK_SOCKETS };
+EXPORT(enum, mask);
+
+/* Ones in those fields. */
+DEFINE_MAP(tally_mask, ARRAY, MASK_SOCKETS + 1, u32, struct identity);
 DEFINE_MAP(tallies, HASH, 1 << 15, struct tally_key, struct tally);
 /* Apart, so that a scan cannot take the room of the services that work. */
 DEFINE_MAP(failure_tallies, HASH, 1 << 15, struct tally_key, struct tally);
 /* For metrics: the ports that are counted by number. */
 DEFINE_MAP(labelled_ports, HASH, 1 << 16, u32, u8);
 DEFINE_MAP(port_labels_given, ARRAY, 1, u32, u64);
-/* What those have no room for, by outcome alone. */
+/* For metrics: the clients that are counted by address, and when each was last seen. */
+DEFINE_MAP(named_clients, HASH, 1 << 16, struct address, u64);
+DEFINE_MAP(named_failing_clients, HASH, 1 << 16, struct address, u64);
+/* What the tallies have no room for, by outcome alone. */
 DEFINE_MAP(other_tallies, HASH, 1 << 13, struct tally_key, struct tally);
 DEFINE_MAP(folds, HASH, 1 << 10, struct tally_key, struct fold);
 /* The first record that went into each fold, which stands for them all. */
@@ -93,10 +100,28 @@ INLINE bool port_labelled(u32 port, bool failed)
 	return map_find(labelled_ports, &port);
 }
 
-/* Clears the fields that the view does not group by. */
-INLINE void mask_identity(struct identity *id)
+/* Any number of strangers can connect. Past the first, they share the address of all ones, so that
+ * they neither fill the tallies nor give Python a row each. */
+INLINE void limit_clients(struct address *client, bool failed, u64 now)
 {
-	u64 *mask = map_single(tally_mask), *words = (u64 *)id;
+	u32 *words = client->words;
+
+	if (!(words[0] | words[1] | words[2] | words[3]))
+		return;
+
+	u64 *seen_ns = failed ? map_find_or_make(named_failing_clients, client) :
+				map_find_or_make(named_clients, client);
+
+	if (seen_ns)
+		*seen_ns = now;
+	else
+		words[0] = words[1] = words[2] = words[3] = ~0u;
+}
+
+/* Clears the fields that the view does not group by. */
+INLINE void mask_identity(struct identity *id, u32 which)
+{
+	u64 *mask = map_find(tally_mask, &which), *words = (u64 *)id;
 
 	if (!mask)
 		return;
@@ -110,20 +135,32 @@ INLINE void count_record(struct record *record, struct tally_key *key)
 	u8 kind = record->id.outcome.kind;
 	bool failed = record->id.outcome.evidence & EVIDENCE(FAILED);
 	bool for_metrics = SETTINGS.tcp.max_ports;
-	bool timed = SETTINGS.tcp.timing && (kind == KIND_CONNECT || kind == KIND_ACCEPT) &&
-		     !(for_metrics && failed);
+	bool opening = kind == KIND_CONNECT || kind == KIND_ACCEPT;
+	bool timed = SETTINGS.tcp.timing && opening && !(for_metrics && failed);
+	bool labelled = opening || record->id.outcome.evidence & ANY_PROBLEM;
+	u32 first_phase = kind == KIND_CONNECT ? PHASE_HANDSHAKE : PHASE_ACCEPT_QUEUE;
 
-	mask_identity(&key->id);
-	if (for_metrics && !port_labelled(key->id.outcome.port, failed))
-		make_other(key);
+	mask_identity(&key->id, for_metrics && !labelled ? MASK_UNLABELLED : MASK_EVENTS);
+	if (for_metrics && !port_labelled(key->id.outcome.port, failed)) {
+		key->other_port = true;
+		key->id.outcome.port = key->id.tuple.lport = key->id.tuple.rport = 0;
+	}
+	if (for_metrics && key->id.outcome.role == ROLE_SERVER)
+		limit_clients(&key->id.tuple.raddr, failed, record->time_ns);
 
-	/* The event is counted by its first duration, which saves a look-up. */
-	key->phase = PHASE_NONE;
-	if (timed && record->elapsed_ns)
-		key->phase = kind == KIND_CONNECT ? PHASE_HANDSHAKE : PHASE_ACCEPT_QUEUE;
+	/* A table counts the event by its first duration, which saves a look-up. Metrics count it
+	 * apart, or each set of labels would have a row for each bucket. */
+	key->phase = timed && !for_metrics && record->elapsed_ns ? first_phase : PHASE_NONE;
 	if (!add_to_tally(key, key->phase == PHASE_NONE ? 0 : record->elapsed_ns)) {
 		COUNT(lost);
 		return;
+	}
+	if (timed && for_metrics) {
+		if (key->id.tuple.netns != ~0u)
+			mask_identity(&key->id, MASK_UNLABELLED);
+		key->phase = first_phase;
+		if (record->elapsed_ns && !add_to_tally(key, record->elapsed_ns))
+			COUNT_FULL(DURATIONS);
 	}
 
 	struct phases *phases = timed && SETTINGS.tcp.phases ? FIND_SECTION(record, phases) : NULL;

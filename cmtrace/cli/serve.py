@@ -8,14 +8,15 @@ import click
 from cmtrace.cli.arguments import parse_request
 from cmtrace.cli.options import DURATION, LIVE, POSITIVE, Option, Parsed, listed
 from cmtrace.cli.parsing import Tracing
-from cmtrace.events import NS_PER_S
 from cmtrace.host.output import say
 from cmtrace.model import values
 from cmtrace.model.batch import View
-from cmtrace.model.options import COUNTABLE
+from cmtrace.model.options import COUNTABLE, Labelling
 from cmtrace.run.feed import run_live
+from cmtrace.run.sampling import Sampling
 from cmtrace.version import VERSION
 from cmtrace.views.metrics_labels import LABELS, parse_label
+from cmtrace.views.several import Several
 
 if TYPE_CHECKING:
     from cmtrace.session.live import Live
@@ -72,22 +73,23 @@ def serve(
       sudo cmtrace serve --listen 0.0.0.0:9747 --exclude-port 22,9747
     """
     from cmtrace.views.metrics import Metrics
-    from cmtrace.views.metrics_series import Limits
+    from cmtrace.views.metrics_gauges import OpenNow
 
     request = parse_request(shared).with_options(interactive=False)
-    by, limits = values.parse_list("by", parse_label, by), Limits(max_series, expire / NS_PER_S)
-    fields = ["port", "harmless", *by]
-    request = request.counted_in_kernel(fields, timing=True, max_ports=max_ports).with_phases()
+    labelling = Labelling(values.parse_list("by", parse_label, by), max_series, expire)
+    request = request.counted_in_kernel(("port", "harmless"), True, max_ports, labelling)
+    request = request.with_phases().with_options(counts_sockets=("port", "state"))
 
     def make_view(live: "Live") -> View:
         about = {"version": VERSION, "engine": live.session.engine.name.lower()}
         about["hooks"] = next(iter(live.probing.values())).hooks
-        metrics = Metrics(max_ports, live.health, about, by, limits)
-        if slow := [field for field in by if field not in COUNTABLE]:
+        metrics = Metrics(max_ports, live.health, about, labelling)
+        sampling = Sampling(lambda: metrics.show(OpenNow(live.open_counts(), live.backlogs())))
+        if slow := [field for field in labelling.fields if field not in COUNTABLE]:
             say(
                 f"the kernel cannot count by {slow[0]}, so each event is read, which takes more CPU"
             )
         say(f"serving http://{metrics.serve(*listen)}/metrics")
-        return metrics
+        return Several(metrics, sampling)
 
     run_live(request, make_view)

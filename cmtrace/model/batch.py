@@ -9,6 +9,9 @@ from cmtrace.events import Accept, Connect, Event
 from cmtrace.model.buckets import bucket_of
 from cmtrace.model.matching import Test, select
 
+#: For metrics: the `port` and the `raddr` of events whose own the kernel had no room to count by.
+OTHER_PORT, OTHER_CLIENT = -1, ":".join(["ffff"] * 8)
+
 
 class Timing(NamedTuple):
     """Durations of one phase that fell in one bucket, for events like `event`."""
@@ -85,6 +88,8 @@ class Backlog(NamedTuple):
     drops: int
     #: An event with the listener's owner and namespace, for their other fields.
     listener: Event | None = None
+    #: False if the figures are old ones, as its namespace could not be entered.
+    readable: bool = True
 
 
 class View(Protocol):

@@ -18,7 +18,7 @@ COUNTABLE = frozenset(
     | {"ok", "errno", "cause", "closed_by", "old_state", "new_state", "message", "direction"}
     | {"state", "harmless"}
 )
-_LARGEST_RING = 1 << 30
+_LARGEST_RING, _MOST_CLIENTS = 1 << 30, 1 << 16
 _SHORTEST_STALL_NS, _LONGEST_STALL_NS = NS_PER_S // 10, 86_400 * NS_PER_S
 
 
@@ -38,6 +38,23 @@ def stall_time(text: str) -> int:
     return ns
 
 
+class Labelling(msgspec.Struct, frozen=True):
+    """The labels that `serve --by` adds to problems and connections, and the limits on them."""
+
+    fields: tuple[str, ...] = ()
+    max_series: int = 1000
+    #: A series with such labels goes once it has not grown for this long.
+    expire_ns: int = 3600 * NS_PER_S
+
+    @property
+    def max_clients(self) -> int:
+        """How many the kernel counts by address. They can have no more than half of the series."""
+        return min((self.max_series + 1) // 2, _MOST_CLIENTS) if "raddr" in self.fields else 1
+
+
+NO_LABELS = Labelling()
+
+
 class Counting(msgspec.Struct, frozen=True):
     """Asks the kernel to count events instead of sending each one."""
 
@@ -48,6 +65,7 @@ class Counting(msgspec.Struct, frozen=True):
     rows: int = 1 << 15
     #: For metrics, how many ports are counted by number. The rest are counted as `other`.
     max_ports: int = 0
+    labelling: Labelling = NO_LABELS
 
 
 class Options(msgspec.Struct, frozen=True):

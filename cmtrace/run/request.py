@@ -11,7 +11,7 @@ import msgspec
 from cmtrace.errors import BadValue
 from cmtrace.host.output import STDOUT
 from cmtrace.model.filters import Filters
-from cmtrace.model.options import COUNTABLE, Counting, Options
+from cmtrace.model.options import COUNTABLE, NO_LABELS, Counting, Labelling, Options
 
 
 def _regular_file(path: Path, standard_fd: int) -> os.stat_result | None:
@@ -52,12 +52,16 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         return self.but(options=self.options.but(**changes))
 
     def counted_in_kernel(
-        self, fields: Iterable[str], timing: bool = False, max_ports: int = 0
+        self,
+        fields: Iterable[str],
+        timing: bool = False,
+        max_ports: int = 0,
+        labelling: Labelling = NO_LABELS,
     ) -> "Request":
         """Unless --count or one of the fields needs the events one by one."""
-        fields = tuple(fields)
-        if COUNTABLE.issuperset(fields) and not self.count:
-            return self.with_options(counting=Counting(fields, timing, max_ports=max_ports))
+        counting = Counting(tuple(fields), timing, max_ports=max_ports, labelling=labelling)
+        if COUNTABLE.issuperset(counting.fields + labelling.fields) and not self.count:
+            return self.with_options(counting=counting)
         return self
 
     def for_people(self) -> "Request":

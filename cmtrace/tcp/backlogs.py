@@ -1,4 +1,4 @@
-"""Each listener's queue, for `top`. Only those that may have changed are read again."""
+"""Each listener's queue, for `top` and `serve`. Only those that may have changed are read again."""
 
 from collections import defaultdict
 from typing import Any
@@ -40,6 +40,9 @@ class Backlogs:
         for netns, group in due.items():
             queues = self._watched.read(netns, group)
             overflows = self._overflows.among(netns, queues)
+            for listener in group:
+                known = self._backlogs[listener.inode]
+                self._backlogs[listener.inode] = known._replace(readable=False)
             for listener, figures in queues:
                 self._note(listener, figures, overflows.get(listener.inode, 0))
         return list(self._backlogs.values())

@@ -7,10 +7,12 @@ from typing import Any
 from cmtrace.events import Event
 from cmtrace.host.clock import kernel_ns
 from cmtrace.loader.btf import Btf, locate, unpacker
-from cmtrace.model.batch import Batch, Timing
+from cmtrace.model.batch import OTHER_PORT, Batch, Timing
+from cmtrace.model.options import Counting
 from cmtrace.session.cgroup_names import Cgroup
 from cmtrace.session.session import Session
 from cmtrace.tcp.decode import TcpDecoder
+from cmtrace.tcp.named_clients import NamedClients
 
 #: The members of struct identity that each field needs. The outcome's fields need none.
 _MEMBERS = {
@@ -19,7 +21,7 @@ _MEMBERS = {
     **{name: (f"tuple.{name}",) for name in ("netns", "laddr", "raddr", "lport", "rport")},
     "port": ("outcome.port",),
 }
-#: A connect or accept is counted by this duration where it has one, and by no other.
+#: In a table, a connect or accept is counted by this duration where it has one, and by no other.
 _COUNTING_PHASES = ("none", "handshake", "accept_queue")
 _TALLIES = ("tallies", "failure_tallies", "other_tallies")
 
@@ -31,15 +33,20 @@ class Counts:
         self._counting = session.options.counting
         self._maps = [session.maps[name] for name in (_TALLIES if self._counting else ["folds"])]
         key, tally = types.struct("tally_key"), types.struct("tally")
-        self._read_key = unpacker(key, "id", "bucket_ns", "phase").unpack
+        self._read_key = unpacker(key, "id", "bucket_ns", "phase", "other_port").unpack
         self._read_epoch = unpacker(key, "epoch").unpack
         self._read_tally = unpacker(tally, "count", "sum_ns", "max_ns").unpack
         self._record = types.struct("record")
-        self._fields = counted_by(session, self._counting.fields if self._counting else ())
-        if self._counting:
-            session.maps["tally_mask"].store(0, mask(types, self._fields))
+        counting = self._counting or Counting(())
+        self._fields = counted_by(session, (*counting.fields, *counting.labelling.fields))
+        self._counting_phases = ("none",) if counting.max_ports else _COUNTING_PHASES
+        self._clients = NamedClients(session, counting.labelling.expire_ns)
+        group_by(session, types, "EVENTS", self._fields)
+        group_by(session, types, "UNLABELLED", counted_by(session, counting.fields))
 
     def sweep(self, batch: Batch) -> None:
+        if self._counting and self._counting.labelling.fields:
+            self._clients.forget_idle()
         if all(table.is_empty() for table in self._maps):
             return
         epoch = self._session.turn_epoch()
@@ -64,12 +71,15 @@ class Counts:
     ) -> None:
         """`kept` has the fields that they were counted by, or is None for the table of others."""
         rows = [(*self._read_key(key), *self._read_tally(value)) for key, value in tallies.items()]
-        identities = list(dict.fromkeys(row[0] for row in rows))
+        groups = list(dict.fromkeys((row[0], row[3]) for row in rows))
+        identities = [identity for identity, _ in groups]
         events, other = events_of(self._types, self._decoder, identities, kept or ()), kept is None
-        event_of = dict(zip(identities, events, strict=True))
-        for identity, bucket_ns, number, count, sum_ns, max_ns in rows:
-            event, phase = event_of[identity], self._phases[number]
-            if phase in _COUNTING_PHASES:
+        event_of = dict(zip(groups, events, strict=True))
+        for identity, bucket_ns, number, other_port, count, sum_ns, max_ns in rows:
+            event, phase = event_of[identity, other_port], self._phases[number]
+            if other_port:
+                event.port = OTHER_PORT
+            if phase in self._counting_phases:
                 event.count += count
             if phase != "none":
                 timing = Timing(event, phase, bucket_ns, count, sum_ns, max_ns, other)
@@ -117,8 +127,8 @@ def events_of(
     return events
 
 
-def mask(types: Btf, fields: Collection[str]) -> bytes:
-    """A struct identity with ones in the members that these fields need."""
+def group_by(session: Session, types: Btf, mask: str, fields: Collection[str]) -> None:
+    """Sets one of enum mask: a struct identity with ones in the members that these fields need."""
     identity = types.struct("identity")
     ones = bytearray(ctypes.sizeof(identity))
 
@@ -131,4 +141,4 @@ def mask(types: Btf, fields: Collection[str]) -> bytes:
     for field in fields:
         for member in _MEMBERS.get(field, ()):
             cover(member, b"\xff")
-    return bytes(ones)
+    session.maps["tally_mask"].store(types.enum("mask")[mask], bytes(ones))

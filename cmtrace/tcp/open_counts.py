@@ -1,4 +1,4 @@
-"""How many TCP connections are open, and stalled, for `top`."""
+"""How many TCP connections are open, and stalled, for `top` and `serve`."""
 
 from functools import partial
 
@@ -22,7 +22,7 @@ class OpenCounter(Tracer):
         self._session, self._types, self._decoder = session, types, decoder
         self._table = session.maps["open_counts"]
         self._fields = counts.counted_by(session, session.options.counts_sockets or ())
-        session.maps["tally_mask"].store(0, counts.mask(types, self._fields))
+        counts.group_by(session, types, "SOCKETS", self._fields)
         begin = partial(Pass, walk, True, partial(walk.request, COUNT))
         self._rounds = Rounds(begin, _PERIOD_S, _SHARE_OF_A_CPU)
         self._rounds.hurry()

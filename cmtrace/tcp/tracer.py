@@ -16,7 +16,7 @@ from cmtrace.model.options import Options
 from cmtrace.session.clock import jiffy_ns
 from cmtrace.session.session import Plan, Session
 from cmtrace.session.tracer import ProbeTracer
-from cmtrace.tcp import canary, hooks, inventory
+from cmtrace.tcp import canary, hooks, inventory, named_clients
 from cmtrace.tcp.counts import Counts
 from cmtrace.tcp.decode import TcpDecoder
 from cmtrace.tcp.fallbacks import Fallbacks
@@ -97,6 +97,7 @@ def plan(session: Session, choice: str) -> Plan:
         sizes |= {"tallies": 1, "failure_tallies": 1, "other_tallies": 1}
     max_ports = min(counting.max_ports, _MOST_LABELS) if counting else 0
     sizes["labelled_ports"] = min(max_ports, _PORTS) or 1
+    sizes |= dict.fromkeys(named_clients.MAPS, counting.labelling.max_clients if counting else 1)
     if options.phases is False:
         sizes["setups"] = 1
     if session.engine.name != "BCC":

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 from prometheus_client.core import (
@@ -15,17 +15,20 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from cmtrace.events import NS_PER_S, Event, Lost
-from cmtrace.model.batch import Batch, Health, View
+from cmtrace.model.batch import OTHER_PORT, Batch, Health, View
+from cmtrace.model.options import NO_LABELS, Labelling
 from cmtrace.model.problems import needs_attention
 from cmtrace.model.text import endpoint
 from cmtrace.views.histogram import Histogram
 from cmtrace.views.http import Server
-from cmtrace.views.metrics_labels import OTHER
-from cmtrace.views.metrics_series import CappedCounter, Labels, Limits
+from cmtrace.views.metrics_gauges import Gauges, OpenNow
+from cmtrace.views.metrics_labels import OTHER, Labels
+from cmtrace.views.metrics_series import CappedCounter
 
 #: 10 us to 100 s. Each is an edge of our own buckets, so the counts are exact.
 _EDGES_NS = [digits * 10**power for power in range(3, 10) for digits in (10, 25, 50)] + [10**11]
 _OPENINGS = ("connect", "accept")
+_ATTEMPTS = (*_OPENINGS, "reject")
 Histograms = defaultdict[tuple[str, str], Histogram]
 
 
@@ -62,16 +65,18 @@ class Metrics(View, Collector):
         max_ports: int,
         health: Callable[[], Health],
         about: Mapping[str, str],
-        by: Sequence[str] = (),
-        limits: Limits = Limits(),  # noqa: B008 - it is immutable
+        labelling: Labelling = NO_LABELS,
     ) -> None:
         self._max_ports, self._read_health, self._about = max_ports, health, about
         self._lock = threading.Lock()
         self._ports: set[int] = set()
         self._events: Counter[Labels] = Counter()
-        self._problems = CappedCounter(("proto", "event", "cause"), by, limits)
-        self._connections = CappedCounter(("proto", "role"), by, limits)
+        self._problems = CappedCounter(("proto", "event", "cause"), labelling)
+        self._connections = CappedCounter(("proto", "role"), labelling)
         self._expire_at = 0.0
+        self._dialled: set[int] = set()
+        self._gauges = Gauges(max_ports, labelling.max_series, self._dialled)
+        self._open_now = OpenNow()
         self._handshakes: Histograms = defaultdict(Histogram)
         self._phases: Histograms = defaultdict(Histogram)
         self._stop_serving: Callable[[], None] = lambda: None
@@ -103,6 +108,10 @@ class Metrics(View, Collector):
                     if timing.phase == "handshake":
                         self._handshakes[proto, self._port(timing.event, timing.other)].add(timing)
 
+    def show(self, open_now: OpenNow) -> None:
+        with self._lock:
+            self._open_now = open_now
+
     def finish(self) -> None:
         self._stop_serving()
 
@@ -110,7 +119,7 @@ class Metrics(View, Collector):
 
     def collect(self) -> list[Metric]:
         with self._lock:
-            return [*self._traffic(), *self._health()]
+            return [*self._traffic(), *self._gauges.of(self._open_now), *self._health()]
 
     def _count(self, event: Event, other: bool, now: float) -> None:
         port = self._port(event, other)
@@ -120,10 +129,14 @@ class Metrics(View, Collector):
             self._problems.add(event, port, now, other)
         if event.ok and event.event in _OPENINGS:
             self._connections.add(event, port, now, other)
+        if event.event in _ATTEMPTS and event.port and event.port in self._ports:
+            self._dialled.add(event.port)
 
     def _port(self, event: Event, other: bool) -> str:
-        if other or not event.port:
-            return OTHER if other else ""
+        if other or event.port == OTHER_PORT:
+            return OTHER
+        if not event.port:
+            return ""
         # Half of the room is kept for ports that work, which a scan of closed ones cannot take.
         if len(self._ports) < (self._max_ports if event.ok else (self._max_ports + 1) // 2):
             self._ports.add(event.port)

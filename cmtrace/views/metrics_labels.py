@@ -7,6 +7,7 @@ from cmtrace.views.tables import GROUPABLE, SUMMABLE
 
 #: In place of a value for which there was no room.
 OTHER = "other"
+Labels = tuple[str, ...]
 _EVER_NEW = frozenset({"time", "conn", "flow", "detail", "private_data", *SUMMABLE})
 LABELS = tuple(field for field in GROUPABLE if field not in _EVER_NEW)
 

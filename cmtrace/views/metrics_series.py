@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from cmtrace.events import Event
-from cmtrace.views.metrics_labels import OTHER, label
+from cmtrace.events import NS_PER_S, Event
+from cmtrace.model.batch import OTHER_CLIENT
+from cmtrace.model.options import Labelling
+from cmtrace.views.metrics_labels import OTHER, Labels, label
 
 #: The fields that say where a connection goes. The rest are taken to say whose it is.
 _ENDS = frozenset(
@@ -20,13 +22,6 @@ _ENDS = frozenset(
     | {"lgid", "rgid"}
 )
 _CLIENTS = "all the clients of this host"
-Labels = tuple[str, ...]
-
-
-class Limits(NamedTuple):
-    max_series: int = 1000
-    #: A series with labels of --by goes once it has not grown for this long.
-    expire_s: float = 3600
 
 
 class _Key(NamedTuple):
@@ -44,10 +39,10 @@ class _Series(msgspec.Struct):
 
 
 class CappedCounter:
-    def __init__(self, kind: Sequence[str], by: Sequence[str], limits: Limits) -> None:
+    def __init__(self, kind: Sequence[str], labelling: Labelling) -> None:
         """`kind` has the fields that the metric has without --by, apart from the port."""
-        added = [field for field in by if field not in (*kind, "port")]
-        self._kind, self._limits = kind, limits
+        added = [field for field in labelling.fields if field not in (*kind, "port")]
+        self._kind, self._limits = kind, labelling
         self._owner = [field for field in added if field not in _ENDS]
         self._ends = [field for field in added if field in _ENDS]
         self.names = [*kind, "port", *self._owner, *self._ends]
@@ -62,6 +57,8 @@ class CappedCounter:
             tuple([label(getattr(event, field, None)) for field in fields])
             for fields in (self._kind, self._owner, self._ends)
         )
+        if event.raddr == OTHER_CLIENT:
+            ends = (OTHER,) * len(ends)
         key = self._anonymous(kind, port) if anonymous else _Key(kind, port, owner, ends)
         series = self._series.get(key) or self._find_room(key, event.role == "server")
         series.count += event.count
@@ -71,7 +68,7 @@ class CappedCounter:
         """An expired count is not moved to `other`, where it would look like new events."""
         if not (self._owner or self._ends):
             return
-        oldest = now - self._limits.expire_s
+        oldest = now - self._limits.expire_ns / NS_PER_S
         if idle := [key for key, series in self._series.items() if series.grown_at < oldest]:
             self._charged -= Counter(self._series.pop(key).account for key in idle)
             self._begun -= Counter(key[:length] for key in idle for length in (2, 3))
