@@ -3,6 +3,7 @@ set -euo pipefail
 [ "$(id -u)" = 0 ] || exec sudo --preserve-env=CI "$0" "$@"
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:/sbin
+PACKAGERS="binutils debian-archive-keyring umoci xz-utils zstd"
 
 install_packages() {
     DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "$@" >/dev/null

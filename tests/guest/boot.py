@@ -46,12 +46,31 @@ mount -t tmpfs none /run
 mount -t tmpfs none /tmp
 ln -s /proc/self/fd /dev/fd
 ip link set lo up
+"""
+_LAST_STAGE = """
 ulimit -n 4096
 cd {project}
 (setsid -w {command}; echo $? > results/status) </dev/null 2>&1 | cat
 tail -n 30 /tmp/cmtrace-verifier-*.log 2>/dev/null
 sync
 busybox poweroff -f
+"""
+#: In place of the second stage, systemd sets the guest up, and runs the last stage as a unit.
+_UNDER_SYSTEMD = """
+[ $$ != 1 ] || {{
+    touch /etc/machine-id  # or it would ask its first-boot questions
+    cat > /etc/systemd/system/command.service <<END
+[Unit]
+Requires=basic.target dbus.service
+After=basic.target dbus.service
+[Service]
+ExecStart=/bin/sh $0
+StandardOutput=tty
+TasksMax=infinity
+END
+    exec /lib/systemd/systemd --unit=command.service --show-status=error
+}}
+export {variables}
 """
 
 
@@ -78,10 +97,9 @@ def start(system, folder, command, cpus=1, kernel_flags="", cable=None, **popen_
     It has a network card only with a `cable`: a MAC address, and a socket that carries its frames.
     """
     variables = shlex.join(f"{name}={value}" for name, value in project.ENVIRONMENT.items())
+    init = (_UNDER_SYSTEMD if "systemd" in system.tools.split() else _SECOND_STAGE) + _LAST_STAGE
     (folder / "project/init").write_text(
-        _SECOND_STAGE.format(
-            variables=variables, project=systems.PROJECT, command=shlex.join(command)
-        )
+        init.format(variables=variables, project=systems.PROJECT, command=shlex.join(command))
     )
     systems.make_disk(folder / "project", folder / "project.ext4", "256M")
     board, console = _MACHINES[system.machine]

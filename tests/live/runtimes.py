@@ -48,13 +48,16 @@ def _program(name):
     return os.path.realpath(path)
 
 
+def static_busybox():
+    unpacked = Path(_program("podman")).parents[2] / "bin/busybox"
+    return unpacked if unpacked.exists() else _program("busybox")
+
+
 class Host:
     def __init__(self):
         #: Every container's cgroup is below this one.
         self.cgroup = f"/cmtrace-runtimes-{os.getpid()}-{next(_NUMBERS)}"
-        busybox = Path(_program("podman")).parents[2] / "bin/busybox"
-        programs = [busybox if busybox.exists() else _program("busybox")]
-        programs += [_program("conmon"), _program("runc")]
+        programs = [static_busybox(), _program("conmon"), _program("runc")]
         argv = ["unshare", "--mount", "--net", "sh", "-ec", _SETUP, "sh", *programs]
         self._holder = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self._holder.stdout.readline() == b"ready\n"

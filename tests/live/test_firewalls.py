@@ -210,8 +210,8 @@ def test_a_tool_that_another_user_can_change_is_not_run(host, tmp_path, monkeypa
     (folder / "nft").write_text(f"#!/bin/sh\n: > {tmp_path}/ran\n")
     (folder / "nft").chmod(0o755)
     subprocess.run([*change, folder / what], check=True)
-    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
     host.nft("drop")
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
     assert host.finding(1).rule and not (tmp_path / "ran").exists()
 
 
