@@ -100,22 +100,24 @@ INLINE bool port_labelled(u32 port, bool failed)
 	return map_find(labelled_ports, &port);
 }
 
-/* Any number of strangers can connect. Past the first, they share the address of all ones, so that
- * they neither fill the tallies nor give Python a row each. */
+/* Any number of strangers can connect. Past the first, they share an address that none can have,
+ * so that they neither fill the tallies nor give Python a row each: cmtrace/model/batch.py. */
 INLINE void limit_clients(struct address *client, bool failed, u64 now)
 {
 	u32 *words = client->words;
 
-	if (!(words[0] | words[1] | words[2] | words[3]))
-		return;
+	if (!(words[0] | words[1] | words[2] | words[3]) || !ip_version(client))
+		return; /* not grouped by, or not known */
 
 	u64 *seen_ns = failed ? map_find_or_make(named_failing_clients, client) :
 				map_find_or_make(named_clients, client);
 
-	if (seen_ns)
+	if (seen_ns) {
 		*seen_ns = now;
-	else
-		words[0] = words[1] = words[2] = words[3] = ~0u;
+		return;
+	}
+	words[0] = ~0u;
+	words[1] = words[2] = words[3] = 0;
 }
 
 /* Clears the fields that the view does not group by. */

@@ -10,7 +10,7 @@ from cmtrace.model.buckets import bucket_of
 from cmtrace.model.matching import Test, select
 
 #: For metrics: the `port` and the `raddr` of events whose own the kernel had no room to count by.
-OTHER_PORT, OTHER_CLIENT = -1, ":".join(["ffff"] * 8)
+OTHER_PORT, OTHER_CLIENT = -1, "ffff:ffff::"
 
 
 class Timing(NamedTuple):

@@ -1,19 +1,18 @@
 """`serve`, scraped by a real Prometheus. Everything listens inside the test's namespace."""
 
 import http.client
-import json
 import re
 import resource
 import signal
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
-from urllib.parse import urlencode
 
 import pytest
 
 from tests.live import loads
 from tests.live.actors import connect
+from tests.live.prometheus import Prometheus, get, serve
 from tests.live.world import NO_LINGER, PORT, SERVER, eventually
 from tests.program import cmtrace
 from tests.unit.released import describe, each_release
@@ -21,24 +20,6 @@ from tests.unit.released import describe, each_release
 pytestmark = pytest.mark.native
 
 UNIT = Path(__file__).parents[2] / "deploy/cmtrace.service"
-
-
-def get(namespace, port, path="/metrics"):
-    def fetch():
-        connection = http.client.HTTPConnection("127.0.0.1", port)
-        connection.request("GET", path)
-        return connection.getresponse().read().decode()
-
-    try:
-        return namespace.inside(fetch)
-    except ConnectionRefusedError:
-        return ""
-
-
-def serve(net, program, port, watched, *arguments, **options):
-    scope = ["--netns", str(watched.inode), "--exclude-port", "9090,9747,9748"]
-    listen = ["--listen", f"127.0.0.1:{port}", *arguments]
-    return net.near.inside(lambda: program.start("serve", *listen, scope=scope, **options))
 
 
 def test_prometheus_sums_two_tracers_by_cause(net, program, tmp_path):
@@ -50,28 +31,10 @@ def test_prometheus_sums_two_tracers_by_cause(net, program, tmp_path):
     net.far.firewall("input", "tcp dport 83 reject with tcp reset")
     net.client.call(loads.knock, SERVER[4], [83] * 3)
 
-    targets = [{"targets": ["127.0.0.1:9747", "127.0.0.1:9748"]}]
-    job = {"job_name": "cmtrace", "scrape_interval": "1s", "static_configs": targets}
-    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
-    prometheus = net.near.popen(
-        "prometheus",
-        f"--config.file={tmp_path}/prometheus.yml",
-        f"--storage.tsdb.path={tmp_path}/data",
-        "--web.listen-address=127.0.0.1:9090",
-        stderr=subprocess.DEVNULL,
-    )
-    query = urlencode({"query": 'sum by (cause) (cmtrace_events_total{event="connect"})'})
-
-    def totals():
-        page = get(net.near, 9090, f"/api/v1/query?{query}")
-        found = json.loads(page)["data"]["result"] if page.startswith("{") else []
-        return {row["metric"].get("cause"): int(row["value"][1]) for row in found}
-
-    try:
-        eventually(lambda: totals() == {None: 11, "no_listener": 12, "firewall_reject": 3})
-    finally:
-        prometheus.kill()
-        prometheus.wait()
+    query = 'sum by (cause) (cmtrace_events_total{event="connect"})'
+    totals = {(None,): 11, ("no_listener",): 12, ("firewall_reject",): 3}
+    with closing(Prometheus(net.near, tmp_path, [9747, 9748])) as prometheus:
+        eventually(lambda: prometheus.query(query, "cause") == totals)
     page = get(net.near, 9747)
     assert 'cmtrace_handshake_seconds_count{port="5432",proto="tcp"} 11.0' in page
     subprocess.run(["promtool", "check", "metrics"], input=page, text=True, check=True)
