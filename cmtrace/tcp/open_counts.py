@@ -12,7 +12,9 @@ from cmtrace.tcp.decode import TcpDecoder
 from cmtrace.tcp.hooks import COUNT
 from cmtrace.tcp.walk import Pass, Rounds, Walk
 
-_PERIOD_S, _SHARE_OF_A_CPU = 0.9, 0.005
+_PERIOD_S = 0.9
+#: Of a CPU: for a screen that someone watches, and for scrapes, which are far apart.
+_WATCHED_SHARE, _SCRAPED_SHARE = 0.005, 0.0025
 
 
 class OpenCounter(Tracer):
@@ -24,7 +26,8 @@ class OpenCounter(Tracer):
         self._fields = counts.counted_by(session, session.options.counts_sockets or ())
         counts.group_by(session, types, "SOCKETS", self._fields)
         begin = partial(Pass, walk, True, partial(walk.request, COUNT))
-        self._rounds = Rounds(begin, _PERIOD_S, _SHARE_OF_A_CPU)
+        share = _WATCHED_SHARE if session.options.interactive else _SCRAPED_SHARE
+        self._rounds = Rounds(begin, _PERIOD_S, share)
         self._rounds.hurry()
         self._take()
 

@@ -7,14 +7,17 @@ room, a second half of the rest, and there is still some for whoever has had lit
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import msgspec
 
 from cmtrace.events import NS_PER_S, Event
 from cmtrace.model.batch import OTHER_CLIENT
+from cmtrace.model.memo import Memo
 from cmtrace.model.options import Labelling
 from cmtrace.views.metrics_labels import OTHER, Labels, label
+from cmtrace.views.tables import key_getter
 
 #: The fields that say where a connection goes. The rest are taken to say whose it is.
 _ENDS = frozenset(
@@ -46,6 +49,8 @@ class CappedCounter:
         self._owner = [field for field in added if field not in _ENDS]
         self._ends = [field for field in added if field in _ENDS]
         self.names = [*kind, "port", *self._owner, *self._ends]
+        self._values_of = key_getter([*kind, *self._owner, *self._ends])
+        self._keys = Memo(self._key)
         self._series: dict[_Key, _Series] = {}
         self._charged: Counter[Hashable] = Counter()
         #: How many series there are with each kind and port, and with each owner too.
@@ -53,13 +58,11 @@ class CappedCounter:
 
     def add(self, event: Event, port: str, now: float, anonymous: bool = False) -> None:
         """`anonymous` says that the kernel had no room to count it by its fields."""
-        kind, owner, ends = (
-            tuple([label(getattr(event, field, None)) for field in fields])
-            for fields in (self._kind, self._owner, self._ends)
-        )
-        if event.raddr == OTHER_CLIENT:
-            ends = (OTHER,) * len(ends)
-        key = self._anonymous(kind, port) if anonymous else _Key(kind, port, owner, ends)
+        key = self._keys[port, self._values_of(event)]
+        if anonymous:
+            key = self._anonymous(key.kind, port)
+        elif event.raddr == OTHER_CLIENT:
+            key = key._replace(ends=(OTHER,) * len(key.ends))
         series = self._series.get(key) or self._find_room(key, event.role == "server")
         series.count += event.count
         series.grown_at = now
@@ -76,6 +79,12 @@ class CappedCounter:
     def samples(self) -> Iterator[tuple[Labels, int]]:
         for key, series in self._series.items():
             yield (*key.kind, key.port, *key.owner, *key.ends), series.count
+
+    def _key(self, given: tuple[str, tuple[object, ...]]) -> _Key:
+        port, values = given
+        labels = map(label, values)
+        kind, owner = (tuple(islice(labels, len(part))) for part in (self._kind, self._owner))
+        return _Key(kind, port, owner, tuple(labels))
 
     def _anonymous(self, kind: Labels, port: str) -> _Key:
         return _Key(kind, port, (OTHER,) * len(self._owner), (OTHER,) * len(self._ends))
