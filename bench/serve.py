@@ -13,7 +13,7 @@ import click
 from tabulate import tabulate
 
 from bench.load import PORT, TRACER_CPU, isolate
-from bench.process import CMTRACE
+from bench.process import CMTRACE, cpu_s
 from bench.sockets import open_sockets
 
 _BY = "pod_namespace,pod,container_name,comm,raddr"
@@ -21,11 +21,6 @@ _FIRST_CLIENT = IPv4Address("127.1.0.0")
 #: The labels, how many addresses the clients have, and the sockets that stay open.
 _CASES = [("", 1, 0), (_BY, 1, 0), (_BY, 400, 0), (_BY, 1_000_000, 0)]
 _CASES += [("", 1, 100_000), (_BY, 400, 100_000), ("comm,nat_addr", 1, 0)]
-
-
-def _cpu_s(pid: int) -> float:
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(each.read_text().split()[0]) for each in threads) / 1e9
 
 
 def _scrape() -> list[float]:
@@ -56,10 +51,10 @@ def measure(by: str, clients: int, seconds: float) -> list[str]:
         try:
             if not any("serving" in line for line in tracer.stderr or ()):
                 raise SystemExit("serve did not start")
-            before_s = _cpu_s(tracer.pid)
+            before_s = cpu_s(tracer.pid)
             made = _churn(clients, seconds)
             _scrape()
-            share = (_cpu_s(tracer.pid) - before_s) / seconds
+            share = (cpu_s(tracer.pid) - before_s) / seconds
             time.sleep(2)  # the kernel's counts are read each second
             counts = _scrape()
         finally:

@@ -82,8 +82,9 @@ def test_the_gauges_agree_with_ss(net, program):
     """Most of the sockets are older than the tracer."""
     reader, sender = net.pair(options=[SMALL_BUFFER])
     for _ in range(4):
-        client, _ = net.client.connect(SERVER[4], PORT), net.listener.take()
-    client.shutdown(socket.SHUT_WR)
+        _, server = net.client.connect(SERVER[4], PORT), net.listener.take()
+    server.shutdown(socket.SHUT_WR)
+    eventually(lambda: "FIN-WAIT-2" in [each["state"] for each in net.far.ss().values()])
     slow = net.server.listen(SERVER[4], 81, backlog=8)
     random_port = net.server.listen(SERVER[4], 0).port
     net.client.connect(SERVER[4], random_port)
@@ -95,7 +96,7 @@ def test_the_gauges_agree_with_ss(net, program):
     def gauge(name, *by):
         return sums(get(net.near, 9747), f"cmtrace_{name}", *by)
 
-    sockets, states = net.far.ss(), {"ESTAB": "ESTABLISHED", "CLOSE-WAIT": "CLOSE_WAIT"}
+    sockets, states = net.far.ss(), {"ESTAB": "ESTABLISHED", "FIN-WAIT-2": "FIN_WAIT2"}
     connected = Counter(
         (states[each["state"]], "other" if port == random_port else str(port))
         for (port, peer), each in sockets.items()
