@@ -8,6 +8,14 @@
 /* BCC brings its own copy of <uapi/linux/bpf.h>, which lacks the types that a newer kernel's
  * <linux/bpf.h> needs. Nothing here reads that header's structs, so it is kept out. */
 #define _LINUX_BPF_H
+/* Older kernels' sockets and cgroups bring in two headers that need it, so those are kept out too.
+ * They give struct cgroup a member, which comes after all those that are read. */
+#if !__has_include(<linux/bpf-cgroup-defs.h>)
+#define __LINUX_FILTER_H__
+#define _BPF_CGROUP_H
+#undef CONFIG_CGROUP_BPF
+struct cgroup_bpf {};
+#endif
 
 /* The kernel's headers have a constant of this name, and still need it. */
 #include <linux/kernel.h>
