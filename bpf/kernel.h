@@ -73,7 +73,12 @@ struct task_struct {
 };
 
 struct netns_core { int sysctl_somaxconn; };
-struct netns_ipv4 { u8 sysctl_tcp_syncookies; int sysctl_max_syn_backlog; };
+struct netns_ipv4 {
+	u8 sysctl_tcp_syncookies;
+	int sysctl_max_syn_backlog;
+	struct ipv4_devconf *devconf_all;
+};
+struct netns_ipv6 { struct ipv6_devconf *devconf_all; };
 struct hlist_node { struct hlist_node **pprev; };
 struct net {
 	struct ns_common ns;
@@ -81,6 +86,7 @@ struct net {
 	struct hlist_head *dev_index_head;
 	struct netns_core core;
 	struct netns_ipv4 ipv4;
+	struct netns_ipv6 ipv6;
 };
 typedef struct { struct net *net; } possible_net_t;
 struct net_device {
@@ -89,7 +95,12 @@ struct net_device {
 	u32 priv_flags;
 	possible_net_t nd_net;
 	struct hlist_node index_hlist;
+	u32 mtu;
 	void *xdp_prog;
+	void *rx_handler;
+	void *miniq_ingress;
+	void *miniq_egress;
+	struct netdev_queue *_tx;
 	struct in_device *ip_ptr;
 	struct inet6_dev *ip6_ptr;
 	const struct rtnl_link_ops *rtnl_link_ops;

@@ -199,3 +199,16 @@ _TABLE = [
 
 #: By the kernel's name, without PREFIX.
 DROPS = {name: Drop(meaning, check) for names, meaning, check in _TABLE for name in names.split()}
+
+#: Where a kernel gives no reason, each of these stands for several that share a place in its code.
+UNTOLD = {
+    "SOCKET_CHECK": Drop(
+        "TCP refused it for its MD5 signature, checksum or TTL, or a filter or IPsec policy did",
+        "see which of TCPMD5*, InCsumErrors and TCPMinTTLDrop rises in `nstat`, "
+        "and `bpftool cgroup tree`",
+    ),
+    "ADDRESS_CHECK": Drop(
+        "routing refused its addresses, as when its source is local here or has no route back",
+        "run `ip route get ADDRESS from SOURCE iif DEVICE` there, and see rp_filter",
+    ),
+}

@@ -3,10 +3,21 @@
 import os
 from pathlib import Path
 
+from tests.features import kernel_has
+
 IN_GUEST = bool(os.getenv("CMTRACE_GUEST"))
 #: The protocol and cause of each event that a scenario has looked for and found. tests/guest adds
 #: up those of all guests.
 CONFIRMED_CAUSES = set()
+
+
+def pytest_configure(config):
+    for marker in (
+        "kernel_has(feature): runs only on a kernel with this one of tests/features.py",
+        "kernel_lacks(feature): runs only on a kernel without it",
+        "any_engine: an RDMA test that passes through BCC too, so it needs no module's BTF",
+    ):
+        config.addinivalue_line("markers", marker)
 
 
 def pytest_sessionfinish():
@@ -32,6 +43,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("variant", variants, scope="session")
 
 
+def _suits_the_kernel(item):
+    needed, barred = (
+        [mark.args[0] for mark in item.iter_markers(name)] for name in ("kernel_has", "kernel_lacks")
+    )
+    if item.path.parent.name == "rdma" and not item.get_closest_marker("any_engine"):
+        needed.append("module_btf")
+    return all(map(kernel_has, needed)) and not any(map(kernel_has, barred))
+
+
 def _runs_here(item):
     if item.get_closest_marker("own_run"):
         named = any(
@@ -42,6 +62,8 @@ def _runs_here(item):
     if item.get_closest_marker("native" if IN_GUEST else "guest_only"):
         return False
     if item.get_closest_marker("whole_matrix") and not item.config.getoption("--all"):
+        return False
+    if not _suits_the_kernel(item):
         return False
     needs = item.get_closest_marker("needs")
     return not needs or item.callspec.params["variant"].replace("bcc", "kprobe") in needs.args

@@ -5,6 +5,7 @@
 #include "old_sockets.h"
 #include "origins.h"
 #include "peers.h"
+#include "reasons.h"
 #include "tunnels.h"
 #include "walk.h"
 
@@ -92,7 +93,8 @@ INLINE bool explains_timeout(u32 reason)
 	       reason == DROP_REASON(xdp) || reason == DROP_REASON(bpf_cgroup_egress) ||
 	       reason == DROP_REASON(socket_filter) || reason == DROP_REASON(ip_rpfilter) ||
 	       reason == DROP_REASON(ip_innoroutes) || reason == DROP_REASON(ip_inaddrerrors) ||
-	       reason == DROP_REASON(pkt_too_big) || reason == DROP_REASON(tcp_listen_overflow);
+	       reason == DROP_REASON(pkt_too_big) || reason == DROP_REASON(tcp_listen_overflow) ||
+	       (SETTINGS.tcp.infers_reasons && reason == DROP_REASON(socket_check));
 }
 
 /* Whether it is a raw or packet socket's own packet, or its copy. */
@@ -162,10 +164,15 @@ INLINE void on_drop(struct record *record, struct sk_buff *skb, u64 code, u32 re
 {
 	struct packet *packet = &scratch_of(record)->packet;
 	struct identity *id = &record->id;
-	u64 evidence = 0;
+	bool inferred = SETTINGS.tcp.infers_reasons && reason == SETTINGS.tcp.unnamed;
+	u64 evidence = inferred ? EVIDENCE(REASON_INFERRED) : 0;
 
+	if (inferred) {
+		infer_reason(slot_of(record), (u64)skb, code);
+		reason = scratch_of(record)->inferred_reason;
+	}
 	if (reason == DROP_REASON(netfilter_drop))
-		evidence = take_conntrack_evidence() | take_answer_evidence(skb);
+		evidence |= take_conntrack_evidence() | take_answer_evidence(skb);
 	if (is_no_loss(reason) || !read_carried_packet(packet, skb))
 		return;
 
@@ -210,4 +217,7 @@ INLINE void on_drop(struct record *record, struct sk_buff *skb, u64 code, u32 re
 	report_drop(record, packet);
 }
 
-ON_TRACEPOINT(kfree_skb, WITH_RECORD(on_drop(record, PTR(0), ARG(1), ARG(2))))
+/* A program that could read an argument which its tracepoint lacks is not attached. */
+#define GIVEN_REASON (SETTINGS.tcp.gives_reasons ? ARG(2) : SETTINGS.tcp.unnamed)
+
+ON_TRACEPOINT(kfree_skb, WITH_RECORD(on_drop(record, PTR(0), ARG(1), GIVEN_REASON)))

@@ -172,6 +172,7 @@ struct sock_extended_err { u32 ee_errno; u8 ee_origin; u8 ee_type; u8 ee_code; }
 struct sock_exterr_skb { struct sock_extended_err ee; };
 
 struct dst_entry { struct net_device *dev; u16 flags; };
+struct skb_shared_info { u16 gso_size; };
 struct sk_buff {
 	struct net_device *dev;
 	struct sock *sk;
@@ -185,6 +186,7 @@ struct sk_buff {
 	u16 network_header;
 	u16 mac_header;
 	u32 tail;
+	u32 end;
 	u8 *head;
 	u8 *data;
 };

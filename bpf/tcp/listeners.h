@@ -106,8 +106,8 @@ INLINE void retire_listener(struct sock *sk, u32 inode, u64 now, bool ever_liste
 	note_listener_change(inode);
 }
 
-/* Finds the owner of the listener that would take a request with this tuple, as the kernel would. */
-INLINE void listener_owner(struct owner *owner, const struct tuple *tuple)
+/* Finds the listener that would take a request with this tuple, as the kernel would. */
+INLINE struct listener *listener_for(const struct tuple *tuple)
 {
 	struct endpoint endpoint = { tuple->laddr, tuple->netns, tuple->lport };
 	bool ipv4 = ip_version(&tuple->laddr) == 4;
@@ -124,7 +124,14 @@ INLINE void listener_owner(struct owner *owner, const struct tuple *tuple)
 
 	struct listener *listener = inode ? map_find(listeners, inode) : NULL;
 
-	if (listener && !(ipv4 && listener->v6_only))
+	return listener && !(ipv4 && listener->v6_only) ? listener : NULL;
+}
+
+INLINE void listener_owner(struct owner *owner, const struct tuple *tuple)
+{
+	struct listener *listener = listener_for(tuple);
+
+	if (listener)
 		*owner = listener->owner;
 }
 

@@ -10,6 +10,7 @@
 #include <net/ip6_fib.h>
 #include <net/route.h>
 #include <net/rtnetlink.h>
+#include <net/sch_generic.h>
 #if IS_ENABLED(CONFIG_NF_CONNTRACK)
 #include <net/netfilter/nf_conntrack.h>
 #endif
@@ -22,11 +23,14 @@ enum { DST_FAKE_RTABLE = 0x10, DST_METADATA = 0x80 };
 
 struct rtnl_link_ops { const char *kind; };
 struct in_ifaddr { struct in_ifaddr *ifa_next; u32 ifa_local; };
-struct ipv4_devconf { int data[1]; }; /* the first is `forwarding` */
+struct ipv4_devconf { int data[8]; };
 struct in_device { struct in_ifaddr *ifa_list; struct ipv4_devconf cnf; };
 struct inet6_ifaddr { struct in6_addr addr; struct list_head if_list; };
 struct ipv6_devconf { int forwarding; };
 struct inet6_dev { struct list_head addr_list; struct ipv6_devconf cnf; };
+
+struct Qdisc { void *enqueue; };
+struct netdev_queue { struct Qdisc *qdisc; };
 
 struct rtable { u32 rt_flags; u8 rt_is_input; u8 rt_gw_family; u32 rt_gw4; struct in6_addr rt_gw6; };
 struct rt6_info { struct in6_addr rt6i_gateway; u32 rt6i_flags; };
@@ -49,6 +53,8 @@ struct nf_conn {
 #define IS_BRIDGE_PORT 0x200   /* IFF_BRIDGE_PORT */
 #define SOURCE_NAT_DONE 0x80   /* IPS_SRC_NAT_DONE */
 #define CONNTRACK_INFO_MASK 7ul
+
+enum { FORWARDING, RP_FILTER = 7 }; /* in struct ipv4_devconf */
 
 /* The layout of struct nf_conntrack_tuple, which is the same in every kernel. */
 struct conntrack_tuple {
@@ -75,6 +81,25 @@ INLINE bool is_bridge_port(struct net_device *device)
 	const void *flags = device;
 #endif
 	return READ(*(u32 *)flags) & IS_BRIDGE_PORT;
+}
+
+/* Whether a device has tc filters, for "ingress" or "egress". Only kernels that do not name their
+ * drops are asked, and all those have these members. */
+#ifndef ENGINE_BCC
+#define TC_FILTERS(device, way) (FIELD_EXISTS((device)->miniq_##way) && READ((device)->miniq_##way))
+#elif defined(CONFIG_NET_CLS_ACT) && !__has_include(<net/dropreason.h>)
+#define TC_FILTERS(device, way) READ((device)->miniq_##way)
+#else
+#define TC_FILTERS(device, way) false
+#endif
+
+INLINE bool forwards_ipv6(struct net *net)
+{
+#if !defined(ENGINE_BCC) || defined(CONFIG_IPV6) || defined(CONFIG_IPV6_MODULE)
+	if (FIELD_EXISTS(net->ipv6.devconf_all))
+		return READ(READ(net->ipv6.devconf_all)->forwarding);
+#endif
+	return false;
 }
 
 INLINE bool is_local_route(struct dst_entry *route, bool ipv6)

@@ -54,19 +54,26 @@ SUBPROGRAM u64 device_by_index(u64 net_address, u32 index)
 	return 0;
 }
 
+INLINE bool has_ipv4_address(struct in_device *settings, u32 address)
+{
+	struct in_ifaddr *each = READ(settings->ifa_list);
+
+#pragma nounroll
+	for (int step = 0; step < LIST_STEPS && each; step++, each = READ(each->ifa_next))
+		if (READ(each->ifa_local) == address)
+			return true;
+	return false;
+}
+
 /* For a packet that has no route yet. It is for this namespace if its device forwards nothing, or
  * has the address. */
 INLINE bool stays_here(struct net_device *device, const struct address *address)
 {
 	if (ip_version(address) == 4) {
 		struct in_device *settings = READ(device->ip_ptr);
-		struct in_ifaddr *each = READ(settings->ifa_list);
 
-#pragma nounroll
-		for (int step = 0; step < LIST_STEPS && each; step++, each = READ(each->ifa_next))
-			if (READ(each->ifa_local) == address->words[3])
-				return true;
-		return settings && !READ(settings->cnf.data[0]);
+		return has_ipv4_address(settings, address->words[3]) ||
+		       (settings && !READ(settings->cnf.data[FORWARDING]));
 	}
 	if (!FIELD_EXISTS(((struct inet6_ifaddr *)device)->if_list))
 		return false;

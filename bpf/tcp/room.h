@@ -25,7 +25,7 @@ INLINE s64 *entries_of(struct census *census, u64 listener)
 INLINE bool has_room(struct census *census, bool listener)
 {
 	return *entries_of(census, listener) <
-	       (listener ? ROOM_FOR_LISTENERS : SETTINGS.tcp.max_connections);
+	       (listener ? SETTINGS.tcp.max_listeners : SETTINGS.tcp.max_connections);
 }
 
 INLINE void refuse(struct census *census, struct sock *sk, bool listener)

@@ -24,6 +24,7 @@ struct scratch {
 	struct tuple tuple, other_tuple;
 	u32 slot;
 	u32 outbox_length;
+	volatile u32 inferred_reason; /* read from here, it is one case to the verifier, not twenty */
 	volatile u32 busy;
 };
 DEFINE_MAP(scratches, PERCPU_ARRAY, SCRATCH_SLOTS, u32, struct scratch);

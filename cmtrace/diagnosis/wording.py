@@ -123,7 +123,11 @@ def _fate(fault: Fault) -> str:
         return f"stalled for {roughly(fault.longest_stall_ns)}"
     if fate := _FATE_OF.get(fault.cause or ""):
         return fate
-    return "was dropped" if event.drop_reason or event.event == "reject" else "failed"
+    return (
+        "was dropped"
+        if event.drop_reason or event.drop_netns or event.event == "reject"
+        else "failed"
+    )
 
 
 def _summary(fault: Fault, hosts: bool) -> str:

@@ -18,16 +18,16 @@ _BITS = {
 }
 _INITIAL_USER_NAMESPACE = 0xEFFFFFFD
 _OLDER_OWNERS = "owners of other users' older sockets"
-_OTHER_NAMESPACES = "older listeners and polled queues in other namespaces"
+OTHER_NAMESPACES = "older listeners and polled queues in other namespaces"
 #: What every trace sees only with all of these capabilities.
 NEEDS = {
     _OLDER_OWNERS: {"CAP_SYS_PTRACE", "CAP_DAC_READ_SEARCH"},
-    _OTHER_NAMESPACES: {"CAP_SYS_ADMIN", "CAP_SYS_PTRACE"},
+    OTHER_NAMESPACES: {"CAP_SYS_ADMIN", "CAP_SYS_PTRACE"},
 }
 ADDS = {
-    "CAP_SYS_PTRACE": f"{_OLDER_OWNERS}, and {_OTHER_NAMESPACES}",
+    "CAP_SYS_PTRACE": f"{_OLDER_OWNERS}, and {OTHER_NAMESPACES}",
     "CAP_DAC_READ_SEARCH": f"{_OLDER_OWNERS}, and syscall hooks for a user who is not root",
-    "CAP_SYS_ADMIN": f"{_OTHER_NAMESPACES}, hooks in modules, RDMA, and on Debian kprobes and "
+    "CAP_SYS_ADMIN": f"{OTHER_NAMESPACES}, hooks in modules, RDMA, and on Debian kprobes and "
     "syscall hooks",
     "CAP_SYSLOG": "the names of modules that use ib_cm without rdma_cm",
 }

@@ -6,7 +6,7 @@ from cmtrace.model.text import plural
 _MEANINGS = {
     "connections": ("connections", "their events are missing: raise --max-connections"),
     "listeners": (
-        "over 32,768 listeners",
+        "more listeners",
         "the events of the rest are missing, and no cause names them",
     ),
     "older_sockets": (
@@ -18,7 +18,7 @@ _MEANINGS = {
         "some listens are missing, or some connects lack their errno or wake-up time: filter more",
     ),
     "setups": (
-        "over 65,536 sockets that have yet to connect",
+        "more sockets that have yet to connect",
         "some connects lack their phases: filter by --netns",
     ),
     "durations": ("durations", "some phases are not counted: group by fewer fields"),
@@ -33,7 +33,7 @@ _MEANINGS = {
     "open_counts": ("over 32,768 groups of open sockets", "some are not counted: filter more"),
     "cgroups": ("over 16,384 cgroups", "the events of the rest are missing: name fewer"),
     "namespaces": (
-        "over 65,536 numbers of namespaces",
+        "more numbers of namespaces",
         "a new namespace may be taken for an old one: restart the trace",
     ),
 }

@@ -39,6 +39,8 @@ _INITIAL_PID_NAMESPACE = 0xEFFFFFFC
 _POSSIBLE_CPUS = Path("/sys/devices/system/cpu/possible")
 #: Each CPU keeps this many of an LRU map's free entries for itself.
 _LRU_SPARE_PER_CPU = 128
+#: Where a map takes all its memory at the start, the large ones have this share of their room.
+_PREALLOCATED_ONE_IN = 4
 _FORBIDDEN = "seccomp or a security module forbids it, so a container must be privileged"
 #: What a trace reads of struct session even if it loads no program.
 _POLLED_STATE = ("enabled", "lost", "lost_evidence", "rescued", "gaps")
@@ -133,6 +135,10 @@ class Session:
         """Before Linux 6.1 had this allocator, a tracing program's maps had to be preallocated."""
         release = privileges.kernel_release()
         return release >= (6, 1) or self.kernel_types.has_struct("bpf_mem_alloc")
+
+    def room(self, usual: int) -> int:
+        """The capacity, on this kernel, of a large map that is mostly empty."""
+        return usual if self._allocates_on_demand else usual // _PREALLOCATED_ONE_IN
 
     def first_that_works(self, choices: Sequence[str], attempt: Callable[[str], T]) -> T:
         """Tries each choice of --hooks for real. If none works, a bug of ours is the error to
@@ -264,7 +270,7 @@ class Session:
 
     def _prepare(self, plan: Plan) -> Probes:
         engine = self.engine
-        source, sizes = plan.source, self._shared_sizes() | dict(plan.sizes)
+        source, sizes = plan.source, self._shared_sizes(plan.source.types) | dict(plan.sizes)
         used = {
             name: self._make_map(
                 name,
@@ -301,14 +307,15 @@ class Session:
         names.delete(0)
         return os.fsdecode(path) or "/"
 
-    def _shared_sizes(self) -> dict[str, int]:
+    def _shared_sizes(self, types: Btf) -> dict[str, int]:
         needed = {
             "followed": self.filters.pid,
             "cgroup_matches": self.filters.cgroup or self.selection.second_tests,
             **dict.fromkeys(("lineages", "ended_lineages", "pid_lives"), self.options.ancestors),
         }
         unused = {name: 1 for name, need in needed.items() if not need}
-        return unused | {"new_cgroups": cgroup_names.RING_BYTES}
+        namespaces = self.room(types.maps()["netns_lives"].entries)
+        return unused | {"new_cgroups": cgroup_names.RING_BYTES, "netns_lives": namespaces}
 
     def _make_map(self, name: str, definition: MapDefinition, mapped: bool) -> Map:
         if name in self.maps:

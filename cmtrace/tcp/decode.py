@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from cmtrace.drops import UNTOLD
 from cmtrace.events import TYPES, Event, Socket, format_time, make
 from cmtrace.loader.btf import Btf, unpacker
 from cmtrace.model.addresses import address_text
@@ -97,7 +98,8 @@ class TcpDecoder:
             return True
         sections = self._sections.read(record)
         if earlier := sections.get("earlier_drops"):
-            earlier.reason = self._outcomes.drop_reason(earlier.reason)
+            reason = self._outcomes.drop_reason(earlier.reason)
+            earlier.reason = "no reason given" if reason in UNTOLD else reason
         case = Case(event, outcome, sections, time_ns, self._inquiry.lookups, peer)
         return self._inquiry.explain(case, rule)
 
@@ -112,7 +114,7 @@ class TcpDecoder:
             ok=not outcome.has("failed"),
             errno=None if outcome.has("orphaned") else outcome.error,
             cause=rule.cause if rule else None,
-            drop_reason=outcome.drop or None,
+            drop_reason=outcome.given_reason,
             harmless=outcome.harmless,
             **_own_fields(outcome),
         )

@@ -10,6 +10,8 @@ from cmtrace.tcp.causes import RULES
 RELEASE = Hook("request", "release")
 WALK, WATCH, LIST, COUNT = (Hook("request", name) for name in ("walk", "watch", "list", "count"))
 FUNCTION_HOOKS = ("fentry", "kprobe")
+KINDS_WITH_DROPS = frozenset({"connect", "reject", "close", "message", "stall"})
+ALL_DROPS = "rejects, and every cause that a dropped packet shows"
 _OF_RULES = [hook for rule in RULES for hook in rule.hooks]
 _NAT = Hook(
     "kprobe", "__nf_conntrack_confirm", "NAT to or from another host", module="nf_conntrack"
@@ -59,7 +61,7 @@ def of_polling(kinds: Collection[str], options: Options) -> list[Hook]:
     return [WALK, WATCH, *takers] if takers or {"stall", "close"} & set(kinds) else []
 
 
-def choose(choice: str, kinds: Collection[str], phases: bool) -> list[Hook]:
+def choose(choice: str, kinds: Collection[str], phases: bool, drops: bool = True) -> list[Hook]:
     """In the order of attaching: what frees an entry comes before what makes one."""
     if not kinds:
         return []
@@ -69,8 +71,7 @@ def choose(choice: str, kinds: Collection[str], phases: bool) -> list[Hook]:
     hooks += [Hook("tracepoint", "tcp_receive_reset"), Hook("tracepoint", "tcp_retransmit_skb")]
     if "message" in kinds:
         hooks += [Hook("tracepoint", "tcp_send_reset"), Hook("tracepoint", "tcp_retransmit_synack")]
-    if set(kinds) & {"connect", "reject", "close", "message", "stall"}:
-        without = "rejects, and every cause that a dropped packet shows"
-        hooks += [Hook("tracepoint", "kfree_skb", without), *_optional(choice, _OF_RULES)]
+    if not KINDS_WITH_DROPS.isdisjoint(kinds):
+        hooks += [Hook("tracepoint", "kfree_skb", ALL_DROPS)] * drops + _optional(choice, _OF_RULES)
     hooks += _optional(choice, [_NAT])
     return hooks + with_stand_in("inet_sock_set_state")

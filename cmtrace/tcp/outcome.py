@@ -16,7 +16,7 @@ class Outcome(NamedTuple):
     #: Every name of the C's DEFINE_EVIDENCE, in lower case, so that a misspelt one is an error.
     evidence: Mapping[str, bool]
     error: str | None = None
-    #: The kernel's reason for dropping a packet, without its prefix. Empty if none was dropped.
+    #: Why a packet was dropped, as the kernel would name it. Empty if none was dropped.
     drop: str = ""
     role: str | None = None
     segment: str | None = None
@@ -29,6 +29,11 @@ class Outcome(NamedTuple):
     def is_of_connection(self) -> bool:
         """Whether it is about a connection that opened, and not about a handshake or a call."""
         return self.kind in ("close", "stall", "socket")
+
+    @property
+    def given_reason(self) -> str | None:
+        """The drop's reason, if it is the kernel's own word."""
+        return None if self.has("reason_inferred") else self.drop or None
 
     @property
     def harmless(self) -> str | None:

@@ -1,7 +1,6 @@
 """Traces TCP with probes: loads them, and gathers their events from the ring and the tables."""
 
 import mmap
-import re
 from contextlib import suppress
 
 from cmtrace.errors import Unavailable
@@ -19,6 +18,7 @@ from cmtrace.session.tracer import ProbeTracer
 from cmtrace.tcp import canary, hooks, inventory
 from cmtrace.tcp.counts import Counts
 from cmtrace.tcp.decode import TcpDecoder
+from cmtrace.tcp.drop_reasons import DropReasons
 from cmtrace.tcp.fallbacks import Fallbacks
 from cmtrace.tcp.inquiry import Inquiry
 from cmtrace.tcp.listeners import Listeners
@@ -26,7 +26,7 @@ from cmtrace.tcp.lookups import Lookups
 from cmtrace.tcp.outcome import OutcomeNames
 from cmtrace.tcp.translations import LateTranslations
 
-_NO_SUCH_REASON = _LARGEST_U32 = 0xFFFFFFFF
+_LARGEST_U32 = 0xFFFFFFFF
 _PORTS = 1 << 16
 #: Failures may take half of the labels, so this many leave out no port.
 _MOST_LABELS = 2 * _PORTS
@@ -37,16 +37,6 @@ _UNTRACED_RESETS = BlindSpot(
     "Linux before 6.10 does not trace every reset",
     "the `message` for one that is sent for a closed port or from TIME_WAIT",
 )
-
-
-def _drop_reasons(session: Session) -> dict[int, str]:
-    """From the kernel's BTF, or else from the tracepoint's own format."""
-    if reasons := session.kernel_types.enum("skb_drop_reason"):
-        return {n: name.removeprefix("SKB_DROP_REASON_") for n, name in reasons.items()}
-    with suppress(OSError, Unavailable):
-        pairs = re.findall(r'\{ (\d+), "(\w+)" \}', tracefs.read("events/skb/kfree_skb/format"))
-        return {int(number): name for number, name in pairs}
-    return {}
 
 
 def _traces_all_resets(session: Session) -> bool:
@@ -80,10 +70,15 @@ def plan(session: Session, choice: str) -> Plan:
     phases = options.phases is not False and choice != "tracepoint" and "connect" in kinds
 
     source, counting = open_object("tcp"), options.counting
-    sizes = {"conns": options.max_connections + source.types.enum("room")["FOR_LISTENERS"]}
+    usual = session.room(Options().max_connections)
+    ends = (
+        usual if options.max_connections == Options().max_connections else options.max_connections
+    )
+    listeners = session.room(source.types.enum("room")["FOR_LISTENERS"])
+    sizes = {"conns": ends + listeners, "listeners": listeners, "listening": listeners}
     # Every older socket of the host is in this one, whatever the filters say.
-    sizes["inode_owners"] = max(options.max_connections, Options().max_connections)
-    struggling = -(-options.max_connections // _STRUGGLING_ONE_IN)
+    sizes["inode_owners"] = max(ends, usual)
+    struggling = -(-ends // _STRUGGLING_ONE_IN)
     sizes |= dict.fromkeys(("awaited", "awaited_sockets"), struggling)
     sizes["tcp_ring"] = options.buffer_size
     sizes["late_translations"] = LateTranslations.RING_BYTES
@@ -97,15 +92,13 @@ def plan(session: Session, choice: str) -> Plan:
         sizes |= {"tallies": 1, "failure_tallies": 1, "other_tallies": 1}
     max_ports = min(counting.max_ports, _MOST_LABELS) if counting else 0
     sizes["labelled_ports"] = min(max_ports, _PORTS) or 1
-    if options.phases is False:
-        sizes["setups"] = 1
+    setups = session.room(source.types.maps()["setups"].entries)
+    sizes["setups"] = 1 if options.phases is False else setups
     if session.engine.name != "BCC":
         sizes["outboxes"] = 1
 
-    numbers = {name.lower(): number for number, name in _drop_reasons(session).items()}
-    asked = dict(source.types.struct("drop_reasons")._fields_)
-    settings = {
-        "drop_reasons": {name: numbers.get(name, _NO_SUCH_REASON) for name in asked},
+    reasons = DropReasons(session.kernel_types, source.types)
+    settings = reasons.settings() | {
         "stall_ns": options.stall_ns,
         "jiffy_ns": jiffy_ns(),
         "canary": canary.MARK,
@@ -115,10 +108,14 @@ def plan(session: Session, choice: str) -> Plan:
         "counting": bool(counting),
         "counts_fallbacks": bool(counting) and _tells_fallbacks(session),
         "timing": bool(counting and counting.timing),
-        "max_connections": min(options.max_connections, _LARGEST_U32),
+        "max_connections": min(ends, _LARGEST_U32),
+        "max_listeners": listeners,
         "max_ports": max_ports,
     }
-    chosen = [*hooks.of_polling(kinds, options), *hooks.choose(choice, kinds, phases)]
+    chosen = [
+        *hooks.of_polling(kinds, options),
+        *hooks.choose(choice, kinds, phases, reasons.usable),
+    ]
     return Plan(source, chosen, sizes, {"tcp": settings}, mapped=("walk_state",))
 
 
@@ -127,14 +124,18 @@ class TcpTracer(ProbeTracer):
         self._session = session
         shows_resets = "message" in session.filters.events
         self._misses_resets = shows_resets and not _traces_all_resets(session)
+        self._reasons = DropReasons(session.kernel_types, open_object("tcp").types)
         self.probes = session.first_that_works(_choices(session.options), self._load)
         is_limited = self.hooks in hooks.LIMITS and session.filters.events
         self.notes = [hooks.LIMITS[self.hooks]] if is_limited else []
 
+        self._shows_drops = not hooks.KINDS_WITH_DROPS.isdisjoint(session.filters.events)
+        self._locate_drops()
+
         self.listeners = Listeners(session)
         self.types = types = self._plan.source.types
         self.ring = Ring(session.maps["tcp_ring"])
-        outcomes = OutcomeNames(types, _drop_reasons(session))
+        outcomes = OutcomeNames(types, self._reasons.names())
         lookups = Lookups(session, namespaces, self.listeners, outcomes, self.ring.crowded)
         self.inquiry = Inquiry(lookups, function_hooks=self.hooks in hooks.FUNCTION_HOOKS)
         self.decoder = TcpDecoder(types, session.clock, session.owners, outcomes, self.inquiry)
@@ -143,10 +144,13 @@ class TcpTracer(ProbeTracer):
         self._fallbacks = Fallbacks(session, types, self.ring.crowded)
 
     def blind_spots(self) -> list[BlindSpot]:
-        return self.probes.blind_spots() + [_UNTRACED_RESETS] * self._misses_resets
+        of_drops = self._reasons.blind_spots() if self._shows_drops else []
+        return of_drops + self.probes.blind_spots() + [_UNTRACED_RESETS] * self._misses_resets
 
     def hook_module(self, name: str) -> None:
         self.probes.hook_module(name, self._plan.hooks)
+        if name == "ipv6":
+            self._locate_drops()
 
     def read(self, batch: Batch) -> None:
         if self.listeners.changed():
@@ -178,6 +182,10 @@ class TcpTracer(ProbeTracer):
         batch.events += new.events
         batch.other += new.other
         batch.counted_timings += new.counted_timings
+
+    def _locate_drops(self) -> None:
+        if self._shows_drops:
+            self._reasons.locate(self._session.maps["droppers"])
 
     def _turned_away(self) -> list[bytes]:
         """The records that the ring refused, up to where it has been read."""

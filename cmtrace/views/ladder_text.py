@@ -176,7 +176,11 @@ class TextLadders:
     def _texts(self, event: Event, shape: _Shape) -> list[str]:
         texts = [_label(event, shape)]
         placed = event.drop_hook or event.drop_device or event.drop_netns not in (None, event.netns)
-        if placed and event.drop_reason != "NO_SOCKET":  # that place is the server
+        # That place is the server. Where the kernel gives no reason, the cause tells.
+        at_server = event.drop_reason == "NO_SOCKET" or (
+            event.cause == "no_listener" and not event.drop_reason
+        )
+        if placed and not at_server:
             texts.append(f"dropped {words.drop_place(event)}")
         if self._phases and (phases := words.phases(event)):
             texts.append(phases)

@@ -27,7 +27,7 @@ def roce(refusal_without_modules):
 
 @pytest.fixture(scope="session")
 def trace(roce):
-    with tracing.Trace(events="all", phases=True) as shared:
+    with tracing.Trace(events="all", phases=tracing.ENGINE != "bcc") as shared:
         yield shared
     assert not shared.matching(event="lost")
 

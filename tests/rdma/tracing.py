@@ -9,9 +9,12 @@ import msgspec
 
 import cmtrace
 from tests.conftest import CONFIRMED_CAUSES
+from tests.features import kernel_has
 from tests.rdma.fabric import HERE
 from tests.rdma.librdmacm import PATIENCE_S, Id
 
+#: Only BCC can trace modules that have no BTF.
+ENGINE = "auto" if kernel_has("module_btf") else "bcc"
 COMMAND = [sys.executable, "-m", "cmtrace"]
 OUTCOMES = ("listen", "connect", "accept", "reject", "close")
 
@@ -28,7 +31,7 @@ class Trace:
     def __init__(self, **options):
         self.events = []
         self._changed = threading.Condition()
-        self._source = cmtrace.trace(proto="rdma", **options)
+        self._source = cmtrace.trace(proto="rdma", **{"engine": ENGINE} | options)
         self.notes = self._source.source.notes
         self._reading = ThreadPoolExecutor().submit(self._read)
 

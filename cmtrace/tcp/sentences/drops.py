@@ -3,7 +3,7 @@
 import re
 import socket
 
-from cmtrace.drops import DROPS
+from cmtrace.drops import DROPS, UNTOLD
 from cmtrace.model.text import endpoint
 from cmtrace.tcp.case import Case
 from cmtrace.tcp.sentences.holders import other_holder
@@ -69,14 +69,22 @@ def _filled_in(check: str, c: Case) -> str:
     return re.sub("DEVICE|ADDRESS", lambda word: facts[word[0]] or word[0], check)
 
 
+def _label(c: Case) -> str:
+    """The reason's name, which must not pass for the kernel's word if it is not."""
+    name = c.outcome.drop
+    if c.outcome.given_reason:
+        return f" ({name})"
+    return "" if name == "NOT_SPECIFIED" or name in UNTOLD else f" ({name}, inferred)"
+
+
 def _reason(c: Case) -> str:
     name = c.outcome.drop
     function = name == "NOT_SPECIFIED" and c.lookups.function(c.sections["drop_site"].code)
     by_xdp = c.outcome.has("by_xdp") or function in _RUN_XDP
     if function and not by_xdp:
-        return f"{function}() dropped it, and gives no reason ({name})"
-    drop = DROPS.get("XDP" if by_xdp else name)
-    return f"{drop.meaning} ({name}); {_filled_in(drop.check, c)}" if drop else name
+        return f"{function}() dropped it, and gives no reason{_label(c)}"
+    drop = DROPS.get("XDP" if by_xdp else name) or UNTOLD.get(name)
+    return f"{drop.meaning}{_label(c)}; {_filled_in(drop.check, c)}" if drop else name
 
 
 def discarded(c: Case) -> str:
@@ -150,5 +158,5 @@ def of_its_packets(c: Case) -> str:
     if not c.outcome.drop or "drop_site" not in c.sections:
         return ""
     if c.outcome.drop == "NETFILTER_DROP":
-        return f"; this host dropped its packets (NETFILTER_DROP) {where(c)}{_rule(c)}"
+        return f"; this host dropped its packets{_label(c)} {where(c)}{_rule(c)}"
     return f"; this host dropped its packets {where(c)}: {_reason(c)}"

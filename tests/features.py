@@ -1,0 +1,28 @@
+"""What the running kernel offers, asked of the kernel and not of cmtrace.
+
+A test that needs one of these is marked `kernel_has`, and is left out where the kernel lacks it.
+"""
+
+from functools import cache
+from pathlib import Path
+
+_BTF = Path("/sys/kernel/btf")
+#: Each is known by a name in the kernel's BTF. There is also "module_btf".
+_NAMES = {
+    "drop_reasons": "SKB_DROP_REASON_IP_INNOROUTES",
+    "growing_maps": "bpf_mem_alloc",
+}
+
+
+@cache
+def kernel_has(feature):
+    """Nothing, where tests are only collected: a guest's root outside the guest has no /sys."""
+    if feature == "module_btf":  # a guest's disk needs modules, so some are always loaded
+        return len([*_BTF.glob("*")]) > 1
+    name = f"\0{_NAMES[feature]}\0".encode()
+    return any(name in file.read_bytes() for file in _BTF.glob("vmlinux"))
+
+
+def given(reason):
+    """An event's `drop_reason`, which is null where cmtrace has had to infer it."""
+    return reason if kernel_has("drop_reasons") else None
