@@ -26,3 +26,8 @@ def kernel_has(feature):
 def given(reason):
     """An event's `drop_reason`, which is null where cmtrace has had to infer it."""
     return reason if kernel_has("drop_reasons") else None
+
+
+def named(reason):
+    """How a sentence cites it."""
+    return f"({reason})" if kernel_has("drop_reasons") else f"({reason}, inferred)"

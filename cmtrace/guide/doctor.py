@@ -15,6 +15,7 @@ from cmtrace.loader.btf import KERNEL_BTF
 from cmtrace.model import values
 from cmtrace.model.filters import Filters
 from cmtrace.model.options import HOOKS, Counting, Options
+from cmtrace.rdma.modules import USE_BCC
 from cmtrace.session import protocols
 from cmtrace.session.live import Live
 from cmtrace.session.session import Session
@@ -118,7 +119,9 @@ def examine() -> Iterator[Finding]:
         findings = _probe(f"{hooks} hooks", "tcp", hooks)
         tried[hooks] = findings[0]
         yield from findings
-    yield from _probe("RDMA", "rdma", "auto")
+    yield from (rdma := _probe("RDMA", "rdma", "auto"))
+    if rdma[0].remedy == USE_BCC:
+        yield from _probe("RDMA with BCC", "rdma", "auto", "bcc")
 
     if working := [hooks for hooks, finding in tried.items() if finding.available]:
         quiet = next((hooks for hooks in working if hooks != "syscall"), None)

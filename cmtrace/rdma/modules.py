@@ -17,6 +17,8 @@ _PRIVATE_STRUCTS = {
 MODULES = tuple(_PRIVATE_STRUCTS)
 #: With either of these, a connection can be made.
 BRINGING = ("ib_cm", "ib_uverbs")
+#: The remedy for modules that have no BTF, as none has before Linux 5.11.
+USE_BCC = "use --engine bcc"
 
 
 def built_in(session: Session, name: str) -> bool:

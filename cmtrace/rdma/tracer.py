@@ -14,7 +14,7 @@ from cmtrace.rdma import hooks
 from cmtrace.rdma.decode import HookRecord, RdmaDecoder
 from cmtrace.rdma.follower import Follower
 from cmtrace.rdma.host import LiveHost
-from cmtrace.rdma.modules import BRINGING, MODULES, built_in
+from cmtrace.rdma.modules import BRINGING, MODULES, USE_BCC, built_in
 from cmtrace.rdma.preexisting import Listing
 from cmtrace.rdma.reporter import Reporter
 from cmtrace.session.session import Plan, Session
@@ -48,7 +48,7 @@ def _reach(session: Session) -> hooks.Reach:
         return hooks.Reach(private=False, loaded=loaded)
     bare = {name for name in as_modules if not KERNEL_BTF.with_name(name).exists()}
     if needed := sorted(bare & {"ib_core", "ib_cm", "rdma_cm"}):
-        raise Unavailable(f"the module {needed[0]} has no BTF", "use --engine bcc")
+        raise Unavailable(f"the module {needed[0]} has no BTF", USE_BCC)
     if as_modules and "CAP_SYS_ADMIN" not in privileges.held():
         raise Unavailable("a module's BTF is closed to us", "grant CAP_SYS_ADMIN, or run as root")
     # A vendor may have replaced a consumer alone. No program reads a type of ib_uverbs.

@@ -15,6 +15,10 @@ PATIENCE_S, THOROUGH_PATIENCE_S = 60 * 60, 3 * 60 * 60
 _PYTEST = ["python3", "-m", "pytest", "-q", "--tb=short", "--durations=5"]
 
 
+def _boots(config):
+    return matrix.MORE * config.getoption("--all") + matrix.CI
+
+
 class Farm:
     """Runs the boots in turn, a few at once."""
 
@@ -28,6 +32,7 @@ class Farm:
         self._pool.submit(self._host_done.wait)  # this machine's own tests are the first
         self._locks = {name: threading.Lock() for name in systems.SYSTEMS}
         self._projects, self._boots, self._processes = {}, {}, []
+        self._with_bcc = {each.system for each in _boots(config) if each.may_use_bcc}
         self._stopped = False
 
     def start(self, chosen):
@@ -47,7 +52,7 @@ class Farm:
             if name not in self._projects:
                 systems.build(systems.SYSTEMS[name])
                 folder = self._folders.mktemp("project") / "project"
-                project.prepare(systems.SYSTEMS[name], folder)
+                project.prepare(systems.SYSTEMS[name], folder, name in self._with_bcc)
                 self._projects[name] = folder
             return self._projects[name]
 
@@ -91,8 +96,7 @@ _FARM = pytest.StashKey()
 
 def pytest_generate_tests(metafunc):
     if "chosen" in metafunc.fixturenames:
-        boots = matrix.MORE * metafunc.config.getoption("--all") + matrix.CI
-        metafunc.parametrize("chosen", boots, ids=lambda each: each.name)
+        metafunc.parametrize("chosen", _boots(metafunc.config), ids=lambda each: each.name)
 
 
 def pytest_collection_modifyitems(items):

@@ -7,6 +7,8 @@ from tests.guest.systems import SYSTEMS
 #: Each of these takes seconds to start a tracer of its own, where the scenarios share one.
 _OWN_TRACERS = ("counting", "data_path", "hosts", "owners")
 _APART = ("filters", "first_example", *_OWN_TRACERS)
+#: The systems that share CI's work. tests/conftest.py takes the last to have the oldest kernel.
+_TURNS = ("6.1", "6.12", "newest", "5.10")
 
 
 def _files(*names):
@@ -46,9 +48,13 @@ class Boot(NamedTuple):
     def name(self):
         return "-".join([self.system, next(iter(self.suites)), *["all"] * self.thorough])
 
+    @property
+    def may_use_bcc(self):
+        return any(name != "scenarios" or "bcc" in kinds for name, kinds in self.suites.items())
+
     def runs(self):
         """pytest's arguments for each suite."""
-        extent = "--all" if self.thorough else f"--turn={list(SYSTEMS).index(self.system)}"
+        extent = "--all" if self.thorough else f"--turn={_TURNS.index(self.system)}"
         return {
             name: [*paths, extent, f"--hooks={self.suites[name] or 'kprobe'}"]
             for name, paths in SUITES.items()
@@ -65,6 +71,7 @@ CI = [
     Boot("newest", {"scenarios": "bcc", "load": ""}),
     Boot("6.12", {"scenarios": "kprobe", "load": ""}),
     Boot("6.12", {"rdma": ""}),
+    Boot("5.10", {"scenarios": "fentry"}),
     Boot("6.12", {"concurrency": "kprobe"}, cpus=2),
 ]
 
@@ -77,6 +84,8 @@ MORE = [
         ("6.12", {"load": "", "example": "fentry"}),
         ("newest", {"load": "", "rdma": ""}),
         ("arm64", {"load": ""}),
+        ("5.10", {"load": "", "rdma": ""}),
+        ("5.10", {"scenarios": EVERY_KIND, "example": "fentry,bcc"}),
         ("6.1", {"compile": "", "modules": "kprobe,bcc", "scenarios": EVERY_KIND}),
         ("6.12", {"scenarios": EVERY_KIND, "modules": "fentry", "filters": "fentry"}),
         ("newest", {"scenarios": EVERY_KIND, "example": "fentry"}),

@@ -53,10 +53,11 @@ def run_python(system, folder, arguments, headers=None, input=None):
     return result.stdout
 
 
-def prepare(system, folder):
+def prepare(system, folder, bcc=True):
     """Makes the copy, with all compiled that a guest would be slow at."""
     copy_to(folder)
     run_python(system, folder, ["-m", "compileall", "-q", "cmtrace"])
     run_python(system, folder, ["-m", "pytest", "--collect-only", "tests/live", "tests/rdma"])
-    said = run_python(system, folder, ["-m", "tests.guest.precompile"])
-    assert "compiling the tcp probes" in said and "compiling the rdma probes" in said
+    if bcc:
+        said = run_python(system, folder, ["-m", "tests.guest.precompile"])
+        assert "compiling the tcp probes" in said and "compiling the rdma probes" in said

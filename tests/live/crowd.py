@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.live import actors, loads
-from tests.live.world import PORT, SERVER, eventually
+from tests.live.world import PORT, SERVER, eventually, wait_channel
 
 #: Far more than the ten calls that a kretprobe follows at a time.
 SLEEPERS = 37
@@ -28,7 +28,7 @@ def join_threads():
 def wait_until_asleep(actor, count, *wait_channels):
     def asleep():
         threads = Path(f"/proc/{actor.pid}/task").iterdir()
-        return sum((thread / "wchan").read_text() in wait_channels for thread in threads)
+        return sum(wait_channel(thread) in wait_channels for thread in threads)
 
     eventually(lambda: asleep() == count, f"{count} threads in {wait_channels}")
 

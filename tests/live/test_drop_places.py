@@ -12,6 +12,7 @@ import pytest
 
 from cmtrace.host.syscalls import U32, c_struct
 from cmtrace.loader.bpf import bpf, load_program
+from tests.features import given, kernel_has, named
 from tests.live.world import (
     BEYOND,
     CLIENT,
@@ -37,6 +38,8 @@ XDP, CGROUP_INGRESS, CGROUP_EGRESS = (6, 37), (8, 0), (8, 1)
 XDP_DROP, XDP_MODES, CGROUP_DROP = 1, {"generic": 2, "native": 4}, 0
 _LINK_CREATE = 28
 _Link = c_struct("Link", prog_fd=U32, target=U32, attach_type=U32, flags=U32)
+#: What the detail says of these drops where the kernel gives no reason, in place of their names.
+INFERRED = {"SOCKET_FILTER": "or a filter", "NOT_SPECIFIED": "an XDP program dropped it"}
 #: A classic BPF program for tc, which returns TC_ACT_SHOT.
 TC_DROP = "bpf", "direct-action", "bytecode", "1,6 0 0 2"
 
@@ -61,7 +64,11 @@ def go_unanswered(world, ip):
 
 def assert_kernel_drop(connect, namespace, *reasons):
     assert_has(connect, cause="kernel_drop", drop_netns=namespace.inode, rule=None)
-    assert connect.drop_reason in reasons
+    if kernel_has("drop_reasons"):
+        assert connect.drop_reason in reasons
+    else:
+        assert connect.drop_reason is None
+        assert any(INFERRED.get(each, named(each)) in connect.detail for each in reasons)
     assert "run `cmtrace" not in connect.detail
 
 
@@ -76,7 +83,7 @@ def test_a_rule_at_each_hook(world, ip, hook):
     world.client.give_up(SERVER[ip], PORT, after=namespace.nft_count)
     for kind in ("connect", "reject") if arriving else ("connect",):
         event = world.find(kind)
-        assert_has(event, cause="firewall_drop", drop_reason="NETFILTER_DROP")
+        assert_has(event, cause="firewall_drop", drop_reason=given("NETFILTER_DROP"))
         assert_has(event, drop_netns=namespace.inode, drop_hook=hook, drop_device=device)
         assert_mentions(event.rule, f"filter_{hook}")
 

@@ -11,6 +11,7 @@ from ipaddress import ip_address
 import pytest
 
 from cmtrace.loader.bpf import enable_statistics
+from tests.features import named
 from tests.live import actors, loads
 from tests.live.actors import Namespace
 from tests.live.conftest import repeat_if_skipped
@@ -104,7 +105,7 @@ def test_such_a_nat_and_a_drop_of_data(world):
         eventually(lambda: ours.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)) == errno.ETIMEDOUT
     )
     close = world.find("close", role="client")
-    assert "this host dropped its packets (NETFILTER_DROP)" in close.detail
+    assert f"this host dropped its packets {named('NETFILTER_DROP')}" in close.detail
 
 
 @contextmanager

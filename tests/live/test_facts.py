@@ -184,6 +184,7 @@ def sockets_in(namespace, state):
     return namespace.run("ss", "-Htnp", "state", state).splitlines()
 
 
+@pytest.mark.kernel_has("drop_reasons")
 @both_versions
 def test_a_syn_meets_a_socket_that_was_leaked_in_close_wait(world, ip):
     world.near.sysctl("ipv4/ip_local_port_range", "40000 40000")

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from tests.features import given, kernel_has
 from tests.live.actors import PATIENCE_S
 from tests.live.networks import PUBLISHED, WAN, subnet
 from tests.live.world import (
@@ -34,7 +35,7 @@ def test_a_forwarded_packet_is_not_the_event_of_a_listener_on_the_router(routed,
     assert_has(reject, peer_pid=routed.client.pid, flow=connect.flow)
     assert connect.peer_pid != routed.daemon.pid
     for event in (connect, reject):
-        assert_has(event, cause="firewall_drop", drop_reason="NETFILTER_DROP")
+        assert_has(event, cause="firewall_drop", drop_reason=given("NETFILTER_DROP"))
         assert_has(event, drop_netns=routed.router.inode, drop_hook="forward", drop_device="wan0")
         assert_mentions(event.detail, "wan0", "lan0")
         assert_mentions(event.rule, "test", "filter_forward", "tcp dport 443", "drop")
@@ -129,7 +130,8 @@ def test_a_masquerade_with_no_port_left(routed, ip):
 
 def assert_dropped_by_the_router(routed, *causes):
     connect = routed.find("connect")
-    assert connect.cause in causes and connect.drop_reason, connect.detail
+    assert connect.cause in causes, connect.detail
+    assert bool(connect.drop_reason) == kernel_has("drop_reasons")
     assert_has(connect, drop_netns=routed.router.inode, drop_device="wan0", rule=None)
     assert "run `cmtrace" not in connect.detail
     return connect
@@ -153,7 +155,7 @@ def test_the_router_has_no_route(routed, ip):
         routed.client.connect(BEYOND[ip], PORT, timeout=PATIENCE_S)
     assert routed.router.counter("IpExtInNoRoutes" if ip == 4 else "Ip6InNoRoutes")
     connect = assert_dropped_by_the_router(routed, "icmp_error", "no_route")
-    assert_has(connect, errno="ENETUNREACH", drop_reason="IP_INNOROUTES")
+    assert_has(connect, errno="ENETUNREACH", drop_reason=given("IP_INNOROUTES"))
 
 
 @once
@@ -179,4 +181,4 @@ def test_the_routers_rp_filter(routed):
     routed.router.ip(f"route add {CLIENT[4]} dev lan0")
     counted = partial(routed.router.counter, "TcpExtIPReversePathFilter")
     routed.client.give_up(BEYOND[4], PORT, after=counted)
-    assert_has(assert_dropped_by_the_router(routed, "rp_filter"), drop_reason="IP_RPFILTER")
+    assert_has(assert_dropped_by_the_router(routed, "rp_filter"), drop_reason=given("IP_RPFILTER"))

@@ -17,6 +17,7 @@ from cmtrace.rdma import tracer as rdma
 from cmtrace.session.session import CGROUP_NAME, Session
 from cmtrace.tcp import tracer as tcp
 from tests.conftest import IN_GUEST
+from tests.features import kernel_has
 from tests.live.containers import CONTAINER
 from tests.rdma import fabric
 
@@ -106,9 +107,10 @@ if IN_GUEST:
     FENTRY = MACHINE == "x86_64"  # on arm64, Linux 6.1 cannot attach it, so it is never loaded
     TCP_WAYS += [("libbpf", "fentry+" * FENTRY + "kprobe")]
     TCP_WAYS += [("bcc", "kprobe"), ("bcc", "syscall"), ("bcc", "tracepoint")]
-    RDMA_WAYS += [("libbpf", "kprobe+tracepoint"), ("bcc", "kprobe")]
+    MODULE_BTF = kernel_has("module_btf")
+    RDMA_WAYS += [*[("libbpf", "kprobe+tracepoint")] * MODULE_BTF, ("bcc", "kprobe")]
     # For each hook, an older libbpf searches all of the kernel's types again in every module.
-    SLOW_RDMA_WAYS += [("libbpf", "fentry")] * FENTRY
+    SLOW_RDMA_WAYS += [("libbpf", "fentry")] * (FENTRY and MODULE_BTF)
 
 
 def once_each(names, ways):
@@ -116,7 +118,7 @@ def once_each(names, ways):
 
 
 def share(names, ways, turn):
-    """A guest's part of CI's loads. Turn 0 has the oldest verifier, which is the strictest."""
+    """A guest's part of CI's loads. Turn 0 has the strictest verifier of those that load in CI."""
     single = [(engine, kind) for engine, kinds in ways for kind in kinds.split("+")]
     chosen = [] if turn else once_each([name for name in names if name in ON_THE_STRICTEST], single)
     return chosen + [(EVERYTHING, *way) for way in ways if "kprobe" in way[1]]

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from tests.features import given
 from tests.live import actors
 from tests.live.networks import PUBLISHED, WAN, connected
 from tests.live.peer import PEER, Peer
@@ -99,7 +100,7 @@ def test_a_time_out_names_the_server_and_the_drop(world, ip):
     assert world.far.nft_count()
     close = world.find("close", role="client")
     assert_peer(close, world.server, None)
-    assert_has(close, drop_reason="NETFILTER_DROP", drop_netns=world.far.inode)
+    assert_has(close, drop_reason=given("NETFILTER_DROP"), drop_netns=world.far.inode)
     assert_has(close, drop_hook="input", drop_device="veth1")
     assert_mentions(close.rule, "filter_input", f"tcp dport {PORT}")
 

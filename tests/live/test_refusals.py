@@ -6,6 +6,7 @@ from ipaddress import ip_address
 
 import pytest
 
+from tests.features import kernel_has
 from tests.live import actors
 from tests.live.peer import PEER, Peer
 from tests.live.timeouts import overflow_conntrack, time_out
@@ -158,6 +159,7 @@ def md5_key(address, key):
     return socket.IPPROTO_TCP, 14, peer + struct.pack("2xH4x80s", len(key), key)
 
 
+@pytest.mark.kernel_has("drop_reasons")
 @both_versions
 def test_auth_mismatch(world, ip):
     world.server.listen(SERVER[ip], PORT).setsockopt(*md5_key(CLIENT[ip], b"one"))
@@ -174,7 +176,8 @@ def test_kernel_drop(world, ip):
     world.far.ip(f"xfrm policy add {ends} proto tcp dir in action block")
     syns = time_out(world, SERVER[ip])
     events = world.expect(["connect ETIMEDOUT kernel_drop"], ["reject kernel_drop"] * syns)
-    assert "XFRM_POLICY" in only(events, "connect").detail
+    words = "XFRM_POLICY" if kernel_has("drop_reasons") else "IPsec policy"
+    assert words in only(events, "connect").detail
 
 
 @both_versions

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from cmtrace.events import NS_PER_S
+from tests.features import given
 from tests.live import traffic
 from tests.live.actors import Namespace
 from tests.live.networks import PUBLISHED, WAN, connected
@@ -209,7 +210,10 @@ def test_a_black_hole_that_lets_no_tail_through(routed):
     ask(client, server)
     routed.server.call(write_until_timed_out, server)
     assert_has(
-        routed.find("stall"), role="server", cause="mtu_black_hole", drop_reason="PKT_TOO_BIG"
+        routed.find("stall"),
+        role="server",
+        cause="mtu_black_hole",
+        drop_reason=given("PKT_TOO_BIG"),
     )
 
 

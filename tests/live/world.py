@@ -48,9 +48,17 @@ def eventually(condition, what="the condition", patience_s=PATIENCE_S):
     return value
 
 
+def wait_channel(task):
+    """Where a task of /proc sleeps. Linux 5.10 says 0 for all on x86, but shows their stacks."""
+    if (channel := (task / "wchan").read_text()) != "0":
+        return channel
+    innermost = re.search(r" (\w+)", (task / "stack").read_text())
+    return innermost and innermost[1]
+
+
 def wait_until_blocked(pid, wait_channels):
-    wchan = Path(f"/proc/{pid}/wchan")
-    eventually(lambda: wchan.read_text() in wait_channels, f"{pid} to block in {wait_channels}")
+    task = Path(f"/proc/{pid}")
+    eventually(lambda: wait_channel(task) in wait_channels, f"{pid} to block in {wait_channels}")
 
 
 @contextmanager

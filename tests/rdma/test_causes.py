@@ -9,7 +9,7 @@ import pytest
 from tests.rdma import fabric, mads
 from tests.rdma.fabric import ABSENT, FAR, HERE, HERE_TOO, NETDEV, PLAIN
 from tests.rdma.librdmacm import UDP, Told, join
-from tests.rdma.tracing import pick
+from tests.rdma.tracing import owner, pick
 
 pytestmark = pytest.mark.guest_only
 
@@ -19,7 +19,7 @@ def refusal(trace, port):
     connect, reject = trace.only(event="connect", port=port), trace.only(event="reject", port=port)
     same = ("ok", "cause", "reject_reason")
     assert pick(connect, *same) == pick(reject, *same)
-    assert pick(connect, "ok", "errno", "pid") == (False, None, os.getpid())
+    assert pick(connect, "ok", "errno", "pid") == (False, None, owner(os.getpid()))
     assert pick(connect, "laddr", "lport") == pick(reject, "raddr", "rport")
     return connect, reject
 
@@ -52,7 +52,7 @@ def test_consumer_reject(trace, new_id, keep, port, how):
 
     connect, reject = refusal(trace, port)
     assert pick(connect, "cause", "reject_reason") == ("consumer_reject", 28)
-    assert reject["pid"] == os.getpid()
+    assert reject["pid"] == owner(os.getpid())
 
 
 def test_no_listener_for_datagrams(trace, new_id, port):

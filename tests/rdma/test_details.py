@@ -9,7 +9,7 @@ import pytest
 from tests.rdma import fabric, mads
 from tests.rdma.fabric import FAR, HERE
 from tests.rdma.librdmacm import Told, join
-from tests.rdma.tracing import pick
+from tests.rdma.tracing import owner, pick
 
 pytestmark = pytest.mark.guest_only
 
@@ -61,8 +61,8 @@ def test_a_slow_application_makes_the_kernel_send_an_mra(trace, new_id, keep, fa
     assert trace.only(message="MRA", port=port)["detail"].startswith("the answer to REQ may take")
     requests = trace.matching(message="REQ", port=port)
     assert [pick(event, "retries", "pid") for event in requests] == [
-        (0, os.getpid()),
-        (1, os.getpid()),
+        (0, owner(os.getpid())),
+        (1, owner(os.getpid())),
     ]
 
 

@@ -21,6 +21,11 @@ OUTCOMES = ("listen", "connect", "accept", "reject", "close")
 ports = itertools.count(8000)
 
 
+def owner(pid):
+    """The `pid` of the CM's events. BCC cannot read whose an id is."""
+    return None if ENGINE == "bcc" else pid
+
+
 def pick(event, *names):
     return tuple(event.get(name) for name in names)
 

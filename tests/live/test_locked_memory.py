@@ -1,0 +1,28 @@
+"""A kernel whose maps take all their memory at the start, and may count it as locked."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.live.program import flags
+
+pytestmark = [pytest.mark.kernel_lacks("growing_maps"), pytest.mark.guest_only]
+
+MIB = 1 << 20
+
+
+def bytes_of_maps(pid):
+    infos = [file.read_text() for file in Path(f"/proc/{pid}/fdinfo").glob("*")]
+    return sum(int(re.search(r"memlock:\s+(\d+)", i)[1]) for i in infos if "map_type" in i)
+
+
+def test_the_maps_are_modest_and_a_command_keeps_its_own_limit(program, how):
+    command = ["sh", "-c", "echo limit $(ulimit -l); exec sleep 600"]
+    limited = ["prlimit", "--memlock=65536"]
+    tracer = program.start(*flags(how), prefix=limited, command=command)
+    tracer.saying("limit 64\n")
+    taken = bytes_of_maps(tracer.pid)
+    print(f"the maps take {taken / MIB:.1f} MiB")
+    assert 8 * MIB < taken < 72 * MIB
+    tracer.process.terminate()
