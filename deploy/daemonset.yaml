@@ -39,7 +39,7 @@ spec:
             - serve
             - --listen=0.0.0.0:9747
             - --exclude-port=9747
-            - --by=pod_namespace,pod,comm
+            - --by=pod_namespace,pod,container_name,comm,raddr
           ports:
             - name: metrics
               containerPort: 9747
