@@ -7,6 +7,8 @@ from cmtrace.host.recent import timed
 from cmtrace.model.batch import Batch, View
 
 _PERIOD_S, _SHARE_OF_A_CPU = 1, 0.003
+#: One slow sample, on a host that is short of CPU, must not leave the view stale for minutes.
+_LONGEST_PERIOD_S = 30
 
 
 class Sampling(View):
@@ -20,4 +22,4 @@ class Sampling(View):
     def add(self, batch: Batch) -> None:
         if (now := time.monotonic()) >= self._due_at:
             _, cost_s = timed(self._sample)
-            self._due_at = now + max(_PERIOD_S, cost_s / _SHARE_OF_A_CPU)
+            self._due_at = now + min(max(_PERIOD_S, cost_s / _SHARE_OF_A_CPU), _LONGEST_PERIOD_S)
