@@ -74,8 +74,10 @@ class Live:
         self._arrivals = modules.Arrivals(name for p in self._protocols for name in p.modules)
         self._look_at = 0
         self._last_tests = filters.tests("decoded")
-        # Python finds some NAT that the programs have not seen.
-        self._last_tests += Filters(exclude_addr=filters.exclude_addr).tests("address")
+        # Python finds some NAT that the programs have not seen. Not in counts for metrics, where an
+        # address may be only a stand-in.
+        if not (options.counting and options.counting.labelling.fields):
+            self._last_tests += Filters(exclude_addr=filters.exclude_addr).tests("address")
         self._lost = 0
         self._stopping = self._closed = False
         # Keeps close() from taking the descriptor that stop() writes to. A handler may re-enter.

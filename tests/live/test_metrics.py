@@ -132,3 +132,15 @@ def test_with_two_capabilities_a_queue_that_cannot_be_read_is_left_out(net, prog
     eventually(lambda: gauge("accept_queue_ratio") == {("82",): 1 / 4})
     connects = sums(get(net.near, 9747), CONNECTIONS, "comm", "raddr", role="client")
     assert connects == {("client", SERVER[4]): 1, ("client", "127.0.0.1"): 1}
+
+
+def test_leaving_out_ipv6_keeps_what_is_not_counted_by_its_address(net, program):
+    options = ["--by", "raddr", "--max-series", "8", "--exclude-addr", "::/0"]
+    serve(net, program, 9747, net.near, *options)
+    net.client.call(loads.knock, "::1", [81])
+    net.client.call(visit, PORT, "127.1.0.1", 20)
+    counts = {("listen",): 1, ("connect",): 20, ("accept",): 20, ("close",): 41}
+    eventually(lambda: sums(get(net.near, 9747), "cmtrace_events_total", "event") == counts)
+    assert sums(get(net.near, 9747), "cmtrace_handshake_seconds_count", "port") == {
+        (f"{PORT}",): 20
+    }

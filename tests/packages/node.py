@@ -78,7 +78,9 @@ def python_in(name, program):
 
 def listen_in(name, port, backlog):
     program = LISTENER.format(port=port, backlog=backlog)
-    subprocess.Popen(python_in(name, program), stdout=subprocess.PIPE).stdout.readline()
+    # It outlives this script, so it must not hold the guest's output open.
+    pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    assert subprocess.Popen(python_in(name, program), **pipe).stdout.readline() == b"\n"
 
 
 def connect_in(name, port, count):
