@@ -19,6 +19,7 @@ _BITS = {
 _INITIAL_USER_NAMESPACE = 0xEFFFFFFD
 _OLDER_OWNERS = "owners of other users' older sockets"
 OTHER_NAMESPACES = "older listeners and polled queues in other namespaces"
+CM_USERS = "the names of modules that use ib_cm without rdma_cm"
 #: What every trace sees only with all of these capabilities.
 NEEDS = {
     _OLDER_OWNERS: {"CAP_SYS_PTRACE", "CAP_DAC_READ_SEARCH"},
@@ -29,7 +30,7 @@ ADDS = {
     "CAP_DAC_READ_SEARCH": f"{_OLDER_OWNERS}, and syscall hooks for a user who is not root",
     "CAP_SYS_ADMIN": f"{OTHER_NAMESPACES}, hooks in modules, RDMA, and on Debian kprobes and "
     "syscall hooks",
-    "CAP_SYSLOG": "the names of modules that use ib_cm without rdma_cm",
+    "CAP_SYSLOG": f"{CM_USERS}, and before Linux 5.19 the causes of drops",
 }
 
 

@@ -25,7 +25,7 @@ _NO_FUNCTIONS = (
     "unseen, and listener_mismatch shows as rejected"
 )
 _NO_SYMBOLS = BlindSpot(
-    "kallsyms", "it lacks CAP_SYSLOG", privileges.ADDS["CAP_SYSLOG"], "grant it, or run as root"
+    "kallsyms", "it lacks CAP_SYSLOG", privileges.CM_USERS, "grant it, or run as root"
 )
 _NO_IDS = "with BCC, RDMA's CM shows what its messages tell: no owners, listens, resends or iWARP"
 _LOADED_BY_COMMANDS = ("nvme_rdma", "rpcrdma")

@@ -17,6 +17,7 @@ from cmtrace.firewall.firewalls import Finding, Firewalls
 from cmtrace.firewall.packet import Addresses, Packet, Tracking
 from cmtrace.host.namespaces import on_own_thread
 from cmtrace.host.syscalls import libc
+from tests.features import kernel_has
 from tests.live.actors import PATIENCE_S, Namespace
 from tests.live.oracles import send_syn
 from tests.live.world import LOOPBACK, eventually
@@ -94,10 +95,11 @@ def test_reading_registers_no_table_and_loads_no_module(host):
 def test_one_read_serves_until_a_rule_is_replaced(host, backend):
     host.namespace.iptables(4, {"filter": "-A INPUT -p tcp --dport 1:2 -j DROP"}, backend)
     assert all("--dport 1:2" in host.finding(1).rule for _ in range(3))
-    assert host.firewalls.reads == 1
+    reads = 1 if kernel_has("namespace_cookies") else 3  # it cannot know the namespace again
+    assert host.firewalls.reads == reads
     host.namespace.iptables(4, {"filter": "-R INPUT 1 -p tcp --dport 1:3 -j DROP"}, backend)
     assert "--dport 1:3" in host.finding(1).rule
-    assert host.firewalls.reads == 2
+    assert host.firewalls.reads == reads + 1
 
 
 @native

@@ -60,6 +60,7 @@ def test_dual_stack_sockets_show_ipv4(world):
 
 
 @both_versions
+@pytest.mark.kernel_has("mptcp")
 def test_mptcp(world, ip):
     listener = world.server.listen(SERVER[ip], PORT, protocol=socket.IPPROTO_MPTCP)
     for _ in range(11):  # the server's close races with the subflow's FIN
@@ -77,6 +78,7 @@ def test_mptcp(world, ip):
 
 
 @pytest.mark.needs(*CALL_HOOKS)
+@pytest.mark.kernel_has("mptcp")
 def test_mptcp_that_no_one_takes_has_no_accept(world):
     listener = world.server.listen(SERVER[4], PORT, protocol=socket.IPPROTO_MPTCP)
     world.client.connect(SERVER[4], PORT, protocol=socket.IPPROTO_MPTCP)

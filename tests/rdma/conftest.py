@@ -58,7 +58,12 @@ def new_id(keep):
 
 @pytest.fixture
 def new_qp(keep):
-    return lambda *arguments: keep(QueuePair(*arguments))
+    def make(*arguments):
+        # An older Soft-RoCE gives its last number again if that is free, and events are found by it.
+        with QueuePair(*arguments):
+            return keep(QueuePair(*arguments))
+
+    return make
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ def refusal(trace, port):
     return connect, reject
 
 
+@pytest.mark.any_engine
 def test_no_listener(trace, new_id, port):
     assert new_id().connect(HERE, port).told() == Told("REJECTED", 8)
 
@@ -44,6 +45,7 @@ def test_listener_mismatch(trace, new_id, port):
 
 
 @pytest.mark.parametrize("how", ["reject", "close"])
+@pytest.mark.any_engine
 def test_consumer_reject(trace, new_id, keep, port, how):
     listener = new_id().listen(HERE, port)
     client = new_id().connect(HERE, port)
@@ -55,12 +57,14 @@ def test_consumer_reject(trace, new_id, keep, port, how):
     assert reject["pid"] == owner(os.getpid())
 
 
+@pytest.mark.any_engine
 def test_no_listener_for_datagrams(trace, new_id, port):
     assert new_id(UDP).connect(HERE, port).told() == Told("UNREACHABLE", 1)
 
     assert refusal(trace, port)[0]["cause"] == "no_listener"
 
 
+@pytest.mark.any_engine
 def test_consumer_reject_for_datagrams(trace, new_id, keep, port):
     listener = new_id(UDP).listen(HERE, port)
     client = new_id(UDP).connect(HERE, port)
@@ -70,6 +74,7 @@ def test_consumer_reject_for_datagrams(trace, new_id, keep, port):
     assert refusal(trace, port)[0]["cause"] == "consumer_reject"
 
 
+@pytest.mark.any_engine
 def test_stale_connection(trace, new_id, keep, port):
     listener = new_id().listen(HERE, port)
     first, second = new_id().connect(HERE, port), new_id()
@@ -81,6 +86,7 @@ def test_stale_connection(trace, new_id, keep, port):
     assert trace.only(event="reject", port=port)["cause"] == "stale_connection"
 
 
+@pytest.mark.any_engine
 def test_rejected_with_an_ari(trace, new_id, far, port):
     client = new_id().connect(FAR, port)
     far.send(mads.reject(far.receive("REQ"), 26, ari=bytes([2 << 4])))
@@ -91,6 +97,7 @@ def test_rejected_with_an_ari(trace, new_id, far, port):
     assert connect["detail"].endswith("it offers MTU 512")
 
 
+@pytest.mark.any_engine
 def test_abandoned(trace, new_id, keep, port):
     listener = new_id().listen(HERE, port)
     client = new_id().connect(HERE, port)

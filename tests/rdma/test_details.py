@@ -49,6 +49,7 @@ def test_each_step_of_a_connection(trace, new_id, keep, port):
     assert not any(event.get("private_data") for event in trace.matching(port=port))
 
 
+@pytest.mark.any_engine
 def test_a_slow_application_makes_the_kernel_send_an_mra(trace, new_id, keep, far, port):
     listener = new_id().listen(HERE, port)
     request = mads.request(FAR, HERE, 0x0106 << 16 | port, sender=port)
@@ -66,6 +67,7 @@ def test_a_slow_application_makes_the_kernel_send_an_mra(trace, new_id, keep, fa
     ]
 
 
+@pytest.mark.any_engine
 def test_a_service_that_is_no_ip_port(trace, far, port):
     ipoib = 0x1000000000000000 | port
     far.send(mads.request(FAR, HERE, ipoib, sender=port))
@@ -75,6 +77,7 @@ def test_a_service_that_is_no_ip_port(trace, far, port):
     assert pick(reject, "cause", "raddr", "rgid") == ("no_listener", None, f"::ffff:{FAR}")
 
 
+@pytest.mark.any_engine
 def test_stray_messages_are_shown_and_end_nothing(trace, far):
     randomness = random.Random(5)
     names = ["MRA", "REJ", "REP", "RTU", "DREQ", "DREP", "LAP", "APR", 0x99]

@@ -11,6 +11,7 @@ import cmtrace
 from cmtrace.host import sock_diag
 from cmtrace.loader.bpf import enable_statistics
 from cmtrace.model.addresses import gid_of_address
+from tests.features import kernel_has
 from tests.live.world import eventually
 from tests.rdma import fabric, verbs
 from tests.rdma.fabric import ABSENT, DEVICE, HERE, HERE_V6, NETDEV
@@ -41,6 +42,7 @@ def perftest(trace, spawn, port):
 
 
 @pytest.mark.parametrize("address", [HERE, HERE_V6])
+@pytest.mark.any_engine
 def test_each_end_has_a_connect_and_a_close(trace, new_qp, address):
     one, other = new_qp(), new_qp()
     verbs.join(one, other, address)
@@ -61,9 +63,11 @@ def test_each_end_has_a_connect_and_a_close(trace, new_qp, address):
             assert pick(event, "lgid", "rgid") == (gid_of_address(address),) * 2
             assert pick(event, "laddr", "raddr", "port") == (address, address, None)
         assert connect["conn"] == close["conn"]
-        assert min(connect["create_qp_ns"], connect["modify_qp_ns"], close["duration_ns"]) > 0
+        assert min(connect["modify_qp_ns"], close["duration_ns"]) > 0
+        assert (connect.get("create_qp_ns", 0) > 0) == kernel_has("ib_create_qp_user")
 
 
+@pytest.mark.any_engine
 def test_one_that_is_reset_can_connect_again(trace, new_qp):
     ours = new_qp().connect(0x501)
     ours.move(verbs.RESET), ours.move(verbs.INIT)
@@ -77,6 +81,7 @@ def test_one_that_is_reset_can_connect_again(trace, new_qp):
     ]
 
 
+@pytest.mark.any_engine
 def test_perftest_without_the_cm(trace, perftest):
     programs = perftest(f"-x {gid_index(HERE)} -q 2")
     assert [each.returncode for each in programs] == [0, 0]
@@ -103,6 +108,7 @@ def test_the_cms_queue_pairs_are_not_reported_twice(trace, perftest, port):
         assert event["create_qp_ns"] > 0 and event["modify_qp_ns"] > 0
 
 
+@pytest.mark.any_engine
 def test_perftest_with_an_empty_gid_index(trace, perftest):
     for program in perftest("-x 9"):
         assert program.returncode != 0
@@ -125,6 +131,7 @@ def test_perftest_with_an_empty_gid_index(trace, perftest):
         ("2001:db8:9::1", HERE_V6, "no_route", "there is no route to 2001:db8:9::1"),
     ],
 )
+@pytest.mark.any_engine
 def test_a_step_that_fails(trace, new_qp, address, source, cause, words):
     ours, index = new_qp(), source if isinstance(source, int) else gid_index(source)
     with pytest.raises(OSError, match="ibv_modify_qp") as failure:
@@ -137,6 +144,7 @@ def test_a_step_that_fails(trace, new_qp, address, source, cause, words):
     assert words in connect["detail"]
 
 
+@pytest.mark.any_engine
 def test_sockets_shows_one_whose_retries_ran_out(trace, new_qp):
     healthy, failed = new_qp().connect(0x503), new_qp().connect(0x504)
     assert failed.send() == RETRY_EXCEEDED
@@ -162,6 +170,7 @@ def test_sockets_shows_a_failed_one_of_the_cms(trace, spawn, port):
     assert (row.via, row.state, row.cause) == ("cm", "CONNECT", "transport_error")
 
 
+@pytest.mark.any_engine
 def test_an_error_that_the_adapter_reports(trace, new_qp):
     ours, victim = new_qp(), new_qp()
     verbs.join(ours, victim)
@@ -174,6 +183,7 @@ def test_an_error_that_the_adapter_reports(trace, new_qp):
     assert reported == (tuple(map(int, os.uname().release.split(".")[:2])) >= (7, 0))
 
 
+@pytest.mark.any_engine
 def test_no_program_runs_for_a_post_a_poll_or_a_completion(trace, new_qp):
     """Nothing else in the guest makes a connection now, but a process may exit."""
     ours, theirs = new_qp(), new_qp()
@@ -227,6 +237,7 @@ def test_a_server_that_may_lock_too_little(trace, spawn, port):
     assert pick(connect, "cause", "peer_pid") == ("resource_limit", server.pid)
 
 
+@pytest.mark.any_engine
 def test_a_program_without_the_cm_that_dies_of_it(trace, spawn, port):
     spawn(f"ib_send_lat -F -d {DEVICE} -s 1000000 -p {port}")
     eventually(lambda: sock_diag.listening([port]), "perftest's own socket")

@@ -8,7 +8,9 @@ import subprocess
 
 import pytest
 
+from cmtrace.errors import Unavailable
 from cmtrace.guide import rdma_demo
+from tests.features import kernel_has
 from tests.live.actors import PATIENCE_S
 from tests.live.program import Running
 from tests.live.world import eventually
@@ -22,8 +24,25 @@ pytestmark = pytest.mark.guest_only
 FENTRY = "fentry" if os.uname().machine == "x86_64" else "kprobe"  # arm64's 6.1 has no fentry
 
 
+@pytest.mark.any_engine
 def test_without_the_modules_it_says_what_to_load(refusal_without_modules):
     assert "modprobe rdma_cm" in refusal_without_modules.remedy
+
+
+@pytest.mark.any_engine
+@pytest.mark.kernel_lacks("module_btf")
+def test_libbpf_sends_the_user_to_bcc():
+    with pytest.raises(Unavailable, match="has no BTF") as refusal:
+        Trace(engine="libbpf")
+    assert refusal.value.remedy == "use --engine bcc"
+
+
+@pytest.mark.any_engine
+@pytest.mark.kernel_lacks("module_btf")
+def test_bcc_says_what_it_cannot_see(trace):
+    assert any("no owners, listens" in note for note in trace.notes)
+    unseen = any("queue pairs that cannot be made" in note for note in trace.notes)
+    assert unseen != kernel_has("ib_create_qp_user")
 
 
 def test_the_command_shows_a_failure_in_words(port):
@@ -104,7 +123,11 @@ def test_fentry_with_filters_and_private_data(new_id, keep, port):
 
 
 @pytest.mark.whole_matrix
-@pytest.mark.parametrize("how", [{"engine": "bcc"}, {"hooks": FENTRY}], ids=["bcc", "fentry"])
+@pytest.mark.parametrize(
+    "how",
+    [pytest.param({"engine": "bcc"}, marks=pytest.mark.any_engine), {"hooks": FENTRY}],
+    ids=["bcc", "fentry"],
+)
 def test_queue_pairs_and_their_port_with_other_hooks(rail, new_qp, spawn, port, how):
     with Trace(device=rail.device, **how) as own:
         server = spawn(f"rping -s -C 1 -a {rail.address} -p {port}")
@@ -156,6 +179,7 @@ def test_tracepoints_alone(new_id, keep, port):
     assert "listener_mismatch shows as rejected" in own.notes[0]
 
 
+@pytest.mark.any_engine
 def test_bcc_follows_the_messages(new_id, keep, port):
     with Trace(engine="bcc", events="connect,accept,reject,close,message") as own:
         causes = exercise(own, new_id, keep, port)

@@ -22,6 +22,7 @@ def accepted(new_id, keep, far, port):
     return server
 
 
+@pytest.mark.any_engine
 def test_a_reply_that_is_never_confirmed(trace, accepted, port):
     assert accepted.told() == Told("UNREACHABLE", -errno.ETIMEDOUT)
 
@@ -30,6 +31,7 @@ def test_a_reply_that_is_never_confirmed(trace, accepted, port):
     assert close["detail"] == "no answer to 3 REPs"
 
 
+@pytest.mark.any_engine
 def test_disconnect_timeout(trace, accepted, far, port):
     far.send(mads.answer("RTU", far.receive("REP"), sender=port))
     assert accepted.told() == Told("ESTABLISHED")
@@ -53,6 +55,7 @@ def test_a_resend_shows_when_it_happens(trace, new_id, far, port):
     assert not trace.matching(event="connect", port=port)
 
 
+@pytest.mark.any_engine
 def test_no_reply(trace, unanswered):
     assert unanswered.told(patience_s=150) == Told("UNREACHABLE", -errno.ETIMEDOUT)
 
