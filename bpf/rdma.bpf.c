@@ -6,7 +6,7 @@
 
 OWNER_PROGRAMS
 
-ON_ENTRY(ib_post_send_mad, record_send(AT_mad_sent, PTR(0), 0))
+ON_ENTRY(ib_post_send_mad, on_mad_posted(PTR(0)))
 ON_ENTRY(cm_send_handler, on_send_callback(PTR(1)))
 ON_ENTRY(cm_recv_handler, on_receive_callback(PTR(0), PTR(2)))
 ON_ENTRY(cm_queue_work_unlock, record_cm_id(AT_cm_queue_work_unlock, PTR(0), false, 0))

@@ -28,6 +28,14 @@ INLINE void record_send(enum site site, struct ib_mad_send_buf *buffer, int stat
 		  READ(buffer->retries), status);
 }
 
+/* Until the buffer has been posted, its `retries` is the most that are allowed. */
+INLINE void on_mad_posted(struct ib_mad_send_buf *buffer)
+{
+	struct ib_mad_agent *agent = READ(buffer->mad_agent);
+
+	record_mad(AT_mad_sent, READ(buffer->mad), READ(agent->device), READ(agent->port_num), 0, 0);
+}
+
 INLINE void on_send_callback(struct ib_mad_send_wc *completion)
 {
 	int status = READ(completion->status);

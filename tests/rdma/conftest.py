@@ -59,7 +59,7 @@ def new_id(keep):
 @pytest.fixture
 def new_qp(keep):
     def make(*arguments):
-        # An older Soft-RoCE gives its last number again if that is free, and events are found by it.
+        # An older Soft-RoCE gives its last number again if it is free, and tests go by it.
         with QueuePair(*arguments):
             return keep(QueuePair(*arguments))
 

@@ -170,7 +170,6 @@ def test_sockets_shows_a_failed_one_of_the_cms(trace, spawn, port):
     assert (row.via, row.state, row.cause) == ("cm", "CONNECT", "transport_error")
 
 
-@pytest.mark.any_engine
 def test_an_error_that_the_adapter_reports(trace, new_qp):
     ours, victim = new_qp(), new_qp()
     verbs.join(ours, victim)

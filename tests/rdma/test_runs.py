@@ -193,6 +193,7 @@ def test_bcc_follows_the_messages(new_id, keep, port):
     ]
     assert pick(last, "laddr", "raddr", "device", "reject_reason") == (HERE, HERE, DEVICE, 8)
     assert {pick(event, "pid", "comm") for event in own.events} == {(None, None)}
+    assert pick(own.matching(event="connect", port=port)[0], "retries", "detail") == (0, None)
 
 
 def test_the_demos_cases(trace):

@@ -7,9 +7,16 @@ import pytest
 from tests.rdma import mads
 from tests.rdma.fabric import FAR, HERE, SILENT
 from tests.rdma.librdmacm import TCP, Told
-from tests.rdma.tracing import pick
+from tests.rdma.tracing import ENGINE, pick
 
 pytestmark = pytest.mark.guest_only
+
+#: BCC sees neither what the application is told, nor each resend.
+TIMED_OUT = None if ENGINE == "bcc" else "ETIMEDOUT"
+
+
+def sends(count):
+    return [0] if ENGINE == "bcc" else [*range(count)]
 
 
 @pytest.fixture
@@ -27,7 +34,7 @@ def test_a_reply_that_is_never_confirmed(trace, accepted, port):
     assert accepted.told() == Told("UNREACHABLE", -errno.ETIMEDOUT)
 
     close = trace.only(event="close", port=port)
-    assert pick(close, "cause", "errno", "raddr") == ("no_reply", "ETIMEDOUT", FAR)
+    assert pick(close, "cause", "errno", "raddr") == ("no_reply", TIMED_OUT, FAR)
     assert close["detail"] == "no answer to 3 REPs"
 
 
@@ -41,10 +48,10 @@ def test_disconnect_timeout(trace, accepted, far, port):
     close = trace.only(event="close", port=port)
     assert pick(close, "cause", "errno", "closed_by") == (
         "disconnect_timeout",
-        "ETIMEDOUT",
+        TIMED_OUT,
         "local",
     )
-    assert [event["retries"] for event in trace.matching(message="DREQ", port=port)] == [0, 1, 2]
+    assert [event["retries"] for event in trace.matching(message="DREQ", port=port)] == sends(3)
 
 
 def test_a_resend_shows_when_it_happens(trace, new_id, far, port):
@@ -60,6 +67,6 @@ def test_no_reply(trace, unanswered):
     assert unanswered.told(patience_s=150) == Told("UNREACHABLE", -errno.ETIMEDOUT)
 
     connect = trace.only(event="connect", raddr=SILENT)
-    assert pick(connect, "cause", "errno", "retries") == ("no_reply", "ETIMEDOUT", 15)
+    assert pick(connect, "cause", "errno", "retries") == ("no_reply", TIMED_OUT, 15)
     requests = trace.matching(message="REQ", conn=connect["conn"])
-    assert [request["retries"] for request in requests] == list(range(16))
+    assert [request["retries"] for request in requests] == sends(16)
