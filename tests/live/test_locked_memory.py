@@ -13,8 +13,11 @@ MIB = 1 << 20
 
 
 def bytes_of_maps(pid):
-    infos = [file.read_text() for file in Path(f"/proc/{pid}/fdinfo").glob("*")]
-    return sum(int(re.search(r"memlock:\s+(\d+)", i)[1]) for i in infos if "map_type" in i)
+    """A map that is mapped into memory has further descriptors."""
+    infos = "".join(file.read_text() for file in Path(f"/proc/{pid}/fdinfo").glob("*"))
+    return sum(
+        int(size) for size, _ in set(re.findall(r"memlock:\s+(\d+)\nmap_id:\s+(\d+)", infos))
+    )
 
 
 def test_the_maps_are_modest_and_a_command_keeps_its_own_limit(program, how):
@@ -24,5 +27,5 @@ def test_the_maps_are_modest_and_a_command_keeps_its_own_limit(program, how):
     tracer.saying("limit 64\n")
     taken = bytes_of_maps(tracer.pid)
     print(f"the maps take {taken / MIB:.1f} MiB")
-    assert 8 * MIB < taken < 72 * MIB
+    assert 40 * MIB < taken < 85 * MIB
     tracer.process.terminate()
