@@ -70,10 +70,9 @@ def plan(session: Session, choice: str) -> Plan:
     phases = options.phases is not False and choice != "tracepoint" and "connect" in kinds
 
     source, counting = open_object("tcp"), options.counting
-    usual = session.room(Options().max_connections)
-    ends = (
-        usual if options.max_connections == Options().max_connections else options.max_connections
-    )
+    default = Options().max_connections
+    usual = session.room(default)
+    ends = usual if options.max_connections == default else options.max_connections
     listeners = session.room(source.types.enum("room")["FOR_LISTENERS"])
     sizes = {"conns": ends + listeners, "listeners": listeners, "listening": listeners}
     # Every older socket of the host is in this one, whatever the filters say.

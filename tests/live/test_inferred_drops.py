@@ -122,6 +122,7 @@ def test_a_source_that_is_local_is_not_put_down_to_rp_filter(world, rp_filter, d
     assert "routing refused its addresses" in connect.detail
 
 
+@pytest.mark.whole_matrix
 def test_the_kernel_counts_by_these_causes(net, how):
     net.far.firewall("input", "tcp dport 81 reject with tcp reset")
     filters = parse_filters({"netns": [net.near.inode, net.far.inode]})
@@ -148,6 +149,7 @@ def hidden_addresses():
     setting.write_text(before)
 
 
+@pytest.mark.whole_matrix
 def test_with_hidden_addresses_it_says_so_and_guesses_nothing(untraced, watch, hidden_addresses):
     watch()
     with failing_with("ECONNREFUSED"):

@@ -20,6 +20,7 @@ def bytes_of_maps(pid):
     )
 
 
+@pytest.mark.whole_matrix
 def test_the_maps_are_modest_and_a_command_keeps_its_own_limit(program, how):
     command = ["sh", "-c", "echo limit $(ulimit -l); exec sleep 600"]
     limited = ["prlimit", "--memlock=65536"]
