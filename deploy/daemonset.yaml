@@ -61,7 +61,7 @@ spec:
                 - SYS_ADMIN # BPF, the types of modules, and entering namespaces
                 - SYS_PTRACE # other processes' namespaces and files
                 - DAC_READ_SEARCH # other users' sockets
-                - SYSLOG # kernel symbols, for causes; only before Linux 5.17
+                - SYSLOG # kernel symbols, for causes; only before Linux 5.19
                 - SYS_RESOURCE # locked memory; only on Linux 5.10
             seccompProfile:
               type: RuntimeDefault
