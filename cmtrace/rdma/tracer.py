@@ -28,6 +28,7 @@ _NO_SYMBOLS = BlindSpot(
     "kallsyms", "it lacks CAP_SYSLOG", privileges.CM_USERS, "grant it, or run as root"
 )
 _NO_IDS = "with BCC, RDMA's CM shows what its messages tell: no owners, listens, resends or iWARP"
+_NO_OWNERS = "so a command, or a filter on owners, matches none of its connections: use --port"
 _LOADED_BY_COMMANDS = ("nvme_rdma", "rpcrdma")
 _LOADED_LATE = "{} was loaded just now, and its first connections may be missed: try again"
 #: As the trace ends, an attempt that has waited for less than this is a healthy one under way.
@@ -82,7 +83,9 @@ class RdmaTracer(ProbeTracer):
         self._reach = reach = _reach(session)
         self.probes = session.first_that_works(_choices(session.options.hooks, reach), self._load)
         self.notes = [_NO_FUNCTIONS] if self.hooks == "tracepoint" else []
-        self.notes += [] if reach.private else [_NO_IDS]
+        if not reach.private:
+            by_owner = session.filters.without("owner") != session.filters
+            self.notes += [_NO_IDS, *[_NO_OWNERS] * by_owner]
 
         options = session.options
         self.host = LiveHost(session.owners)

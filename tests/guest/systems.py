@@ -5,12 +5,10 @@ import hashlib
 import re
 import shutil
 import subprocess
-import sys
-from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from package import debian
+from package import debian, wheels
 
 _BCC = ["base-files", "coreutils", "dash", "libc-bin", "python3", "python3-bpfcc"]
 _TO_BOOT = "base-passwd bash busybox-static grep iproute2 kmod mount util-linux"
@@ -104,12 +102,10 @@ def make_disk(folder, disk, size):
     subprocess.run(["mke2fs", *options, disk, size], check=True, stdout=subprocess.DEVNULL)
 
 
-def _install_python_packages(system, wheels):
+def _install_python_packages(system, requirements):
     version = (system.root / "usr/bin/python3").readlink().name.removeprefix("python")
     site = system.root / f"usr/local/lib/python{version}/dist-packages"
-    pip = [sys.executable, "-m", "pip", "install", "-qq", "--only-binary=:all:", "--no-compile"]
-    pip += [f"--platform=manylinux{age}_{system.machine}" for age in ("2014", "_2_28")]
-    subprocess.run([*pip, "--python-version", version, "--target", site, *wheels], check=True)
+    wheels.install(requirements, version, system.machine, site)
     (site / "cmtrace.pth").write_text(f"{PROJECT}\n")
     (system.root / "usr/bin/cmtrace").write_text(_LAUNCHER)
     (system.root / "usr/bin/cmtrace").chmod(0o755)
@@ -124,7 +120,7 @@ def _compile_python(system, folder, seen_at):
         subprocess.run([*command, "-d", seen_at, folder])
 
 
-def _make_bootable(system, wheels):
+def _make_bootable(system, requirements):
     """Does the little that the guests need of the packages' own scripts."""
     root = system.root
     for name in ("passwd", "group"):
@@ -138,7 +134,7 @@ def _make_bootable(system, wheels):
         shutil.copy(root / "lib/modules" / system.release / "vmlinuz", image)
     subprocess.run(["depmod", "-b", root, system.release], check=True)
     if system.runs_tests:
-        _install_python_packages(system, wheels)
+        _install_python_packages(system, requirements)
     for folder in (*root.glob("usr/lib/python3*"), *root.glob("usr/local/lib/python3*")):
         _compile_python(system, folder, f"/{folder.relative_to(root)}")
     make_disk(root, system.disk, "4G")
@@ -155,9 +151,9 @@ def build(system):
         if system.architecture != "amd64":  # for its BCC, outside a guest
             emulators = debian.archive(system.suite, "amd64")
             parts += [(emulators, [f"qemu-user-static={emulators.version('qemu-user-static')}"])]
-        wheels = [f"{name}=={metadata.version(name)}" for name in _PYTHON_PACKAGES.split()]
+        requirements = wheels.as_installed(_PYTHON_PACKAGES.split())
         recipe = [Path(file).read_text() for file in (__file__, debian.__file__)]
-        contents = repr([recipe, wheels, [packages for _, packages in parts]])
+        contents = repr([recipe, requirements, [packages for _, packages in parts]])
         stamp = system.folder / hashlib.sha256(contents.encode()).hexdigest()
         if stamp.exists():
             return
@@ -170,5 +166,5 @@ def build(system):
             source.unpack(packages, system.root, _LEFT_OUT)
         for name in ("dev", "proc", "sys", "run", "lib/modules", PROJECT[1:]):
             (system.root / name).mkdir(parents=True, exist_ok=True)
-        _make_bootable(system, wheels)
+        _make_bootable(system, requirements)
         stamp.touch()

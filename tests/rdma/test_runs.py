@@ -43,6 +43,9 @@ def test_bcc_says_what_it_cannot_see(trace):
     assert any("no owners, listens" in note for note in trace.notes)
     unseen = any("queue pairs that cannot be made" in note for note in trace.notes)
     assert unseen != kernel_has("ib_create_qp_user")
+    with Trace(comm="rping") as by_owner:
+        warned = [any("matches none" in n for n in each.notes) for each in (trace, by_owner)]
+    assert warned == [False, True]
 
 
 def test_the_command_shows_a_failure_in_words(port):
