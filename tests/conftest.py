@@ -13,15 +13,6 @@ CONFIRMED_CAUSES = set()
 _TURNS = 4
 
 
-def pytest_configure(config):
-    for marker in (
-        "kernel_has(feature): runs only on a kernel with this one of tests/features.py",
-        "kernel_lacks(feature): runs only on a kernel without it",
-        "any_engine: an RDMA test that passes through BCC too, so it needs no module's BTF",
-    ):
-        config.addinivalue_line("markers", marker)
-
-
 def pytest_sessionfinish():
     if folder := os.getenv("KEEP"):
         with Path(folder, "causes").open("a") as file:

@@ -34,6 +34,8 @@ def parse_request(shared: Mapping[str, Any], kinds: Iterable[str] = DEFAULT_KIND
         **given(Request.__struct_fields__),
     )
     source_of = click.get_current_context().get_parameter_source
+    if source_of("max_connections") == ParameterSource.DEFAULT:
+        request = request.with_options(max_connections=None)
     for name in _LIVE_ONLY if request.read else ():
         if source_of(name) == ParameterSource.COMMANDLINE:
             raise BadValue("it applies to a live trace: leave it out, or --read", name)

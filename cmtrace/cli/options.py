@@ -10,7 +10,7 @@ from click.shell_completion import CompletionItem
 from cmtrace.errors import BadValue
 from cmtrace.model import values
 from cmtrace.model.filters import FILTERS, FOR_EVENTS_ONLY, Filter
-from cmtrace.model.options import ENGINES, HOOKS, Options, ring_size, stall_time
+from cmtrace.model.options import ENGINES, HOOKS, USUAL_CONNECTIONS, Options, ring_size, stall_time
 from cmtrace.views.tables import GROUPABLE
 from cmtrace.views.times import TIME_FORMATS
 
@@ -124,9 +124,9 @@ KERNEL = [
     Option(
         "Kernel",
         "--max-connections",
-        f"The most ends to keep track of.  [default: {Options().max_connections}]",
+        f"The most ends to keep track of.  [default: {USUAL_CONNECTIONS}; fewer before Linux 6.1]",
         type=POSITIVE,
-        default=Options().max_connections,
+        default=USUAL_CONNECTIONS,
     ),
     flag("Kernel", "--phases", "Split each connect's set-up time into phases."),
     flag("Kernel", "--private-data", "Show RDMA private data, which may hold keys."),

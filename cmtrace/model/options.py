@@ -18,6 +18,7 @@ COUNTABLE = frozenset(
     | {"ok", "errno", "cause", "closed_by", "old_state", "new_state", "message", "direction"}
     | {"state", "harmless"}
 )
+USUAL_CONNECTIONS = 1 << 18
 _LARGEST_RING, _MOST_CLIENTS = 1 << 30, 1 << 16
 _SHORTEST_STALL_NS, _LONGEST_STALL_NS = NS_PER_S // 10, 86_400 * NS_PER_S
 
@@ -74,7 +75,8 @@ class Options(msgspec.Struct, frozen=True):
     #: Whether "auto" may fall back to syscall tracepoints, which slow the whole host.
     interactive: bool = True
     buffer_size: int = 8 << 20
-    max_connections: int = 1 << 18
+    #: None is USUAL_CONNECTIONS, or fewer on a kernel whose maps take all their memory at once.
+    max_connections: int | None = None
     #: None asks for phases where the hooks allow; True insists.
     phases: bool | None = False
     private_data: bool = False

@@ -7,6 +7,7 @@ from cmtrace.events import NS_PER_S, Event, Socket
 from cmtrace.host.clock import kernel_ns
 from cmtrace.loader.objects import open_object
 from cmtrace.model.matching import select
+from cmtrace.model.options import USUAL_CONNECTIONS
 from cmtrace.rdma.end import End, Stage
 from cmtrace.rdma.follower import Follower
 from cmtrace.rdma.host import LiveHost
@@ -70,7 +71,7 @@ class Lister(Tracer):
         if self._tracer:
             return self._tracer.follower
         options = self._session.options
-        sizes = options.max_connections, options.stall_ns
+        sizes = options.max_connections or USUAL_CONNECTIONS, options.stall_ns
         return Follower(self._host, lambda *_: None, *sizes, sees_ids=True, sees_mad_layer=True)
 
     def _look(self) -> tuple[Listing, list[Listed]]:

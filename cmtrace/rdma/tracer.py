@@ -10,6 +10,7 @@ from cmtrace.loader.objects import open_object
 from cmtrace.loader.probes import Probes
 from cmtrace.loader.ring import Ring
 from cmtrace.model.batch import Batch
+from cmtrace.model.options import USUAL_CONNECTIONS
 from cmtrace.rdma import hooks
 from cmtrace.rdma.decode import HookRecord, RdmaDecoder
 from cmtrace.rdma.follower import Follower
@@ -93,7 +94,7 @@ class RdmaTracer(ProbeTracer):
         self.follower = Follower(
             self.host,
             self.reporter.emit,
-            options.max_connections,
+            options.max_connections or USUAL_CONNECTIONS,
             options.stall_ns,
             sees_ids=reach.ids,
             sees_mad_layer=reach.private,

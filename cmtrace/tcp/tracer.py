@@ -11,7 +11,7 @@ from cmtrace.loader.objects import open_object
 from cmtrace.loader.probes import Probes
 from cmtrace.loader.ring import BATCH_RECORDS, Ring
 from cmtrace.model.batch import Batch
-from cmtrace.model.options import Options
+from cmtrace.model.options import USUAL_CONNECTIONS, Options
 from cmtrace.session.clock import jiffy_ns
 from cmtrace.session.session import Plan, Session
 from cmtrace.session.tracer import ProbeTracer
@@ -70,9 +70,8 @@ def plan(session: Session, choice: str) -> Plan:
     phases = options.phases is not False and choice != "tracepoint" and "connect" in kinds
 
     source, counting = open_object("tcp"), options.counting
-    default = Options().max_connections
-    usual = session.room(default)
-    ends = usual if options.max_connections == default else options.max_connections
+    usual = session.room(USUAL_CONNECTIONS)
+    ends = options.max_connections or usual
     listeners = session.room(source.types.enum("room")["FOR_LISTENERS"])
     sizes = {"conns": ends + listeners, "listeners": listeners, "listening": listeners}
     # Every older socket of the host is in this one, whatever the filters say.

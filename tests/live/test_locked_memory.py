@@ -30,3 +30,9 @@ def test_the_maps_are_modest_and_a_command_keeps_its_own_limit(program, how):
     print(f"the maps take {taken / MIB:.1f} MiB")
     assert 40 * MIB < taken < 85 * MIB
     tracer.process.terminate()
+
+
+@pytest.mark.whole_matrix
+def test_the_room_of_a_newer_kernel_can_be_asked_for(program, how):
+    tracer = program.start(*flags(how), "--max-connections", 262_144)
+    assert bytes_of_maps(tracer.pid) > 110 * MIB
