@@ -34,7 +34,7 @@ ON_ENTRY(ib_create_qp_kernel, on_create_qp_entry(NULL, PTR(1)))
 ON_RETURN(ib_create_qp_kernel, 3, on_create_qp_return(RESULT_WORD))
 ON_ENTRY(_ib_modify_qp, on_modify_qp_entry(PTR(0), PTR(1), ARG(2)))
 ON_RETURN(_ib_modify_qp, 4, on_modify_qp_return(RESULT))
-ON_ENTRY(ib_destroy_qp_user, record_qp(AT_ib_destroy_qp_user, PTR(0), 0))
+ON_ENTRY(ib_destroy_qp_user, on_destroy_qp(PTR(0)))
 ON_ENTRY(ib_uverbs_qp_event_handler, on_qp_event(PTR(0)))
 ON_ENTRY(ib_dispatch_event, on_device_event(PTR(0)))
 

@@ -22,13 +22,21 @@ INLINE struct call_key this_call(enum site site)
 	return (struct call_key){ bpf_get_current_pid_tgid(), site };
 }
 
+/* For a thread that cannot be inside such a call. If one is open, it has returned unseen. */
+INLINE void count_unseen_return(enum site site)
+{
+	struct call_key key = this_call(site);
+
+	if (!map_delete(rdma_calls, &key))
+		COUNT(gaps);
+}
+
 INLINE void open_call_with(enum site site, void *object, u64 second, u64 third)
 {
 	struct call_key key = this_call(site);
 	struct open_call call = { (u64)object, 0, { second, third }, bpf_ktime_get_ns() };
 
-	if (map_find(rdma_calls, &key)) /* the thread's last such call returned unseen */
-		COUNT(gaps);
+	count_unseen_return(site);
 	if (map_store(rdma_calls, &key, &call, BPF_ANY))
 		COUNT_FULL(CALLS);
 }

@@ -104,6 +104,12 @@ INLINE void record_qp(enum site site, struct ib_qp *qp, int status)
 		end_record(record);
 }
 
+INLINE void on_destroy_qp(struct ib_qp *qp)
+{
+	count_unseen_return(AT_qp_modified); /* the thread may never change another */
+	record_qp(AT_ib_destroy_qp_user, qp, 0);
+}
+
 /* The other events are part of a healthy life. */
 INLINE void on_qp_event(struct ib_event *event)
 {

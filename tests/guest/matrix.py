@@ -84,7 +84,6 @@ MORE = [
         ("6.12", {"load": "", "example": "fentry"}),
         ("newest", {"load": "", "rdma": ""}),
         ("arm64", {"load": ""}),
-        ("5.10", {"load": "", "rdma": ""}),
         ("5.10", {"scenarios": EVERY_KIND, "example": "fentry,bcc"}),
         ("6.1", {"compile": "", "modules": "kprobe,bcc", "scenarios": EVERY_KIND}),
         ("6.12", {"scenarios": EVERY_KIND, "modules": "fentry", "filters": "fentry"}),
@@ -94,6 +93,8 @@ MORE = [
     )
 ]
 MORE += [
+    # There a kretprobe follows one call for each possible CPU, and perftest makes two at once.
+    Boot("5.10", {"load": "", "rdma": ""}, kernel_flags="possible_cpus=4", thorough=True),
     Boot("6.12", {"concurrency": "fentry", "modules": "kprobe", "lockdown": ""}, 2, thorough=True),
     Boot("newest", {"preemption": "fentry,kprobe"}, cpus=2, kernel_flags=PREEMPT, thorough=True),
 ]
