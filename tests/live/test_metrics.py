@@ -130,8 +130,11 @@ def test_with_two_capabilities_a_queue_that_cannot_be_read_is_left_out(net, prog
 
     eventually(lambda: gauge("open_connections") == {("81",): 2, ("82",): 2})
     eventually(lambda: gauge("accept_queue_ratio") == {("82",): 1 / 4})
-    connects = sums(get(net.near, 9747), CONNECTIONS, "comm", "raddr", role="client")
-    assert connects == {("client", SERVER[4]): 1, ("client", "127.0.0.1"): 1}
+
+    def connects():
+        return sums(get(net.near, 9747), CONNECTIONS, "comm", "raddr", role="client")
+
+    eventually(lambda: connects() == {("client", SERVER[4]): 1, ("client", "127.0.0.1"): 1})
 
 
 def test_leaving_out_ipv6_keeps_what_is_not_counted_by_its_address(net, program):

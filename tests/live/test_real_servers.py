@@ -29,7 +29,11 @@ def get_each(paths):
         return list(pool.map(get, paths))
 
 
-@pytest.mark.parametrize("pooled", [False, True], ids=["unpooled", "pooled"])
+# A starved upstream answers slowly, and a hang just after a slow answer goes unseen: docs/open.md.
+WITH_IDLE_CORES = pytest.param(True, id="pooled", marks=pytest.mark.after_guests)
+
+
+@pytest.mark.parametrize("pooled", [pytest.param(False, id="unpooled"), WITH_IDLE_CORES])
 def test_each_502_and_504_is_one_event(net, program, tmp_path, pooled):
     log = tmp_path / "access.log"
     configuration = f"""
