@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,7 +14,12 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 SOURCES = Path(__file__).resolve().parent
 OUTPUT = SOURCES.parent / "cmtrace" / "_bpf"
-MACHINES = ("x86_64", "aarch64")
+#: The protocol, the machine, and whether it has plain loads: bpf/engine.h. No arm64 kernel that is
+#: tested has those, and RDMA's connections are too few to gain by them.
+OBJECTS = [
+    ("tcp", "x86_64", True),
+    *product(("tcp", "rdma"), ("x86_64", "aarch64"), [False]),
+]
 # The last two are the kernel's own. READ() takes a field's address before its pointer is tested,
 # from which a compiler would conclude that the pointer is never NULL.
 FLAGS = (
@@ -23,14 +29,15 @@ FLAGS = (
 )
 
 
-def compile_object(source: Path, machine: str) -> None:
-    name = f"{source.name.removesuffix('.bpf.c')}.{machine}.o"
+def compile_object(protocol: str, machine: str, plain_loads: bool) -> None:
+    name = f"{protocol}{'.plain' * plain_loads}.{machine}.o"
     with TemporaryDirectory() as scratch:
         # Zig keeps a cache in the home directory, which a build may not have.
         caches = {"ZIG_GLOBAL_CACHE_DIR": scratch, "ZIG_LOCAL_CACHE_DIR": scratch}
         command = [sys.executable, "-m", "ziglang", "cc", *FLAGS.split()]
         command += [f"-DMACHINE_{machine}", "-I.", f"-fdebug-prefix-map={SOURCES}=bpf"]
-        command += ["-c", source.name, "-o", f"{scratch}/{name}"]
+        command += ["-DPLAIN_LOADS"] * plain_loads
+        command += ["-c", f"{protocol}.bpf.c", "-o", f"{scratch}/{name}"]
         subprocess.run(command, check=True, cwd=SOURCES, env=os.environ | caches)
         shutil.move(f"{scratch}/{name}", OUTPUT / name)
 
@@ -40,11 +47,7 @@ def build() -> None:
     only_c = shutil.ignore_patterns("*.py", "__pycache__")
     shutil.copytree(SOURCES, OUTPUT / "src", ignore=only_c, dirs_exist_ok=True)
     with ThreadPoolExecutor() as pool:
-        jobs = [
-            pool.submit(compile_object, source, machine)
-            for source in SOURCES.glob("*.bpf.c")
-            for machine in MACHINES
-        ]
+        jobs = [pool.submit(compile_object, *each) for each in OBJECTS]
     for job in jobs:
         job.result()
 

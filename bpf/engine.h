@@ -114,14 +114,46 @@ char LICENSE[] SECTION("license") = "Dual BSD/GPL";
 
 #endif
 
-/* Reads one field of a kernel struct, or zero. The comma drops the field's qualifiers. */
-#define READ(field)                                                                \
-	({                                                                         \
-		__typeof__(((void)0, (field))) value_;                             \
-		bpf_probe_read_kernel(&value_, sizeof(value_), (void *)&(field));  \
-		value_;                                                            \
+/* READ gives one field of a kernel struct, and READ_INTO fills an object from there. What cannot be
+ * read is zero. The comma drops the field's qualifiers. */
+#define TYPE_OF(field) __typeof__(((void)0, (field)))
+#define COPY_INTO(to, field) bpf_probe_read_kernel(&(to), sizeof(to), (void *)&(field))
+#define COPY(field)                       \
+	({                                \
+		TYPE_OF(field) value_;    \
+		COPY_INTO(value_, field); \
+		value_;                   \
 	})
-#define READ_INTO(to, field) bpf_probe_read_kernel(&(to), sizeof(to), (void *)&(field))
+
+#ifdef PLAIN_LOADS
+
+/* From Linux 6.2, a program may load from any address that it has cast to a struct of the kernel's.
+ * The cast costs nothing as it runs. This struct starts with an array, so a load may have any size. */
+struct new_utsname { char sysname[65]; } __attribute__((preserve_access_index));
+extern void *bpf_rdonly_cast(const void *address, u32 type) __attribute__((section(".ksyms")));
+#define LOADABLE(field) \
+	bpf_rdonly_cast((const void *)&(field), __builtin_btf_type_id(*(struct new_utsname *)0, 1))
+#define MOST_BYTES_TO_LOAD 32
+#define HAS_PLAIN_LOADS true
+
+#define READ(field) ({ *(TYPE_OF(field) volatile *)LOADABLE(field); })
+#define READ_INTO(to, field)                                                                       \
+	(sizeof(to) > MOST_BYTES_TO_LOAD ?                                                         \
+		 (void)COPY_INTO(to, field) :                                                      \
+		 (void)__builtin_memcpy(&(to), __builtin_assume_aligned(LOADABLE(field), 8), sizeof(to)))
+
+#else
+
+#define HAS_PLAIN_LOADS false
+#define READ(field) COPY(field)
+#define READ_INTO(to, field) COPY_INTO(to, field)
+
+#endif
+
+/* Hides from the verifier that fentry's argument is a pointer, which a subprogram cannot take. */
+#define AS_NUMBER(pointer) ((u64)COPY(pointer))
+/* Halves the instructions that copy a struct of smaller members. */
+#define COPIED_IN_WORDS __attribute__((aligned(8)))
 #define ZERO(object) __builtin_memset(&(object), 0, sizeof(object))
 /* With any stronger order the compiler picks an instruction that Linux 5.10 lacks. */
 #define add_atomically(pointer, value) ((void)__atomic_fetch_add(pointer, value, __ATOMIC_RELAXED))

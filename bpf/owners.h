@@ -45,12 +45,9 @@ DEFINE_MAP(path_scratch, PERCPU_ARRAY, 1, u32, struct cgroup_path);
 #define V2_KEY_BITS 0xffffffffull
 #define MAX_PID_NAMESPACE_DEPTH 8
 
-INLINE u32 visible_pid(struct task_struct *task)
+SUBPROGRAM u32 pid_in_namespace(u64 task)
 {
-	if (!SETTINGS.pid_namespace)
-		return READ(task->tgid);
-
-	struct task_struct *leader = READ(task->group_leader);
+	struct task_struct *leader = READ(((struct task_struct *)task)->group_leader);
 	struct pid *pid = READ(leader->thread_pid);
 	struct upid *numbers = pid->numbers;
 	u32 depth = READ(pid->level);
@@ -63,6 +60,11 @@ INLINE u32 visible_pid(struct task_struct *task)
 			return READ(number->nr);
 	}
 	return 0;
+}
+
+INLINE u32 visible_pid(struct task_struct *task)
+{
+	return SETTINGS.pid_namespace ? pid_in_namespace((u64)task) : (u32)READ(task->tgid);
 }
 
 INLINE u64 id_of_cgroup(struct cgroup *cgroup)
@@ -85,50 +87,49 @@ SUBPROGRAM u64 v1_key_of(u64 task)
 	return SETTINGS.v1_hierarchy ? cgroup_key(id_of_cgroup(pids_cgroup_of((void *)task)), true) : 0;
 }
 
-SUBPROGRAM u32 matches_of(u64 key)
+INLINE u32 matches_of(u64 key)
 {
 	u32 *matches = map_find(cgroup_matches, &key);
 
 	return matches ? *matches : 0;
 }
 
-/* It takes a name as two numbers, which is all that Linux 5.10 lets it take. */
-SUBPROGRAM int name_wanted(u64 start, u64 end)
+/* A name is given as two numbers, which is all that Linux 5.10 lets a subprogram take. */
+typedef u64 __attribute__((may_alias)) name_word;
+#define NAME_OF(owner) ((name_word *)(owner)->comm)[0], ((name_word *)(owner)->comm)[1]
+
+INLINE bool name_wanted(u64 start, u64 end)
 {
-	u32 name[4] = { start, start >> 32, end, end >> 32 };
+	u32 name[4] = { start, start >> 32, end, end << 8 >> 40 }; /* the last byte is the flags */
 
 	if (filtering(FILTER_COMM) && !bytes_listed(FILTER_COMM, 0, name))
 		return false;
 	return !filtering(FILTER_EXCLUDE_COMM) || !bytes_listed(FILTER_EXCLUDE_COMM, 0, name);
 }
 
-INLINE bool comm_wanted(const struct owner *owner)
+SUBPROGRAM int kernel_matches(u64 name_start, u64 name_end)
 {
-	typedef u64 __attribute__((may_alias)) word;
-	const word *words = (const word *)owner->comm;
-
-	if (!filtering(FILTER_COMM) && !filtering(FILTER_EXCLUDE_COMM))
-		return true;
-	return name_wanted(words[0], words[1] << 8 >> 8); /* the last byte is the flags */
+	return !(SETTINGS.filters & CHOOSING_FILTERS & ~(1 << FILTER_COMM)) &&
+	       name_wanted(name_start, name_end);
 }
 
-INLINE bool process_matches(const struct owner *owner)
+SUBPROGRAM int process_matches(u32 pid, u32 uid, u64 cgroup, u64 name_start, u64 name_end)
 {
 	u32 needed = SETTINGS.filters & CGROUP_FILTERS;
 
-	if (filtering(FILTER_PID) && !map_find(followed, &owner->pid))
+	if (filtering(FILTER_PID) && !map_find(followed, &pid))
 		return false;
-	if (filtering(FILTER_UID) && !number_listed(FILTER_UID, owner->uid))
+	if (filtering(FILTER_UID) && !number_listed(FILTER_UID, uid))
 		return false;
-	if (!comm_wanted(owner))
+	if (!name_wanted(name_start, name_end))
 		return false;
 	if (!needed)
 		return true;
 
-	u32 matches = matches_of(cgroup_key(owner->cgroup, false));
+	u32 matches = matches_of(cgroup_key(cgroup, false));
 
 	if (SETTINGS.v1_hierarchy)
-		matches |= matches_of(owner->cgroup & ~V2_KEY_BITS);
+		matches |= matches_of(cgroup & ~V2_KEY_BITS);
 	return (matches & needed) == needed;
 }
 
@@ -141,8 +142,7 @@ INLINE void kernel_owner(struct owner *owner, const char *name)
 	else
 		__builtin_memcpy(owner->comm, "kernel", 6);
 	owner->flags = OWNER_KERNEL;
-	if (SETTINGS.filters & OWNER_FILTERS &&
-	    !(SETTINGS.filters & CHOOSING_FILTERS & ~(1 << FILTER_COMM)) && comm_wanted(owner))
+	if (SETTINGS.filters & OWNER_FILTERS && kernel_matches(NAME_OF(owner)))
 		owner->flags |= OWNER_WANTED;
 }
 
@@ -170,13 +170,18 @@ INLINE void task_owner(struct owner *owner, struct task_struct *task, u64 cgroup
 	owner->cgroup = cgroup_key(cgroup, false);
 	if (SETTINGS.v1_hierarchy)
 		owner->cgroup |= v1_key_of((u64)task);
-	owner->flags = OWNER_PROCESS | (process_matches(owner) ? OWNER_WANTED : 0);
+	owner->flags = OWNER_PROCESS | OWNER_WANTED;
+	if (SETTINGS.filters & OWNER_FILTERS &&
+	    !process_matches(owner->pid, owner->uid, owner->cgroup, NAME_OF(owner)))
+		owner->flags = OWNER_PROCESS;
 	owner->pid = process_id(owner->pid);
 }
 
 INLINE void running_owner(struct owner *owner)
 {
-	task_owner(owner, running_task(), bpf_get_current_cgroup_id());
+	struct task_struct *task = running_task();
+
+	task_owner(owner, task, HAS_PLAIN_LOADS ? cgroup_of(task) : bpf_get_current_cgroup_id());
 }
 
 /* What has no known owner belongs to the container and pod in whose namespace it is. */

@@ -15,6 +15,7 @@ _NAMES = {
     "drop_reasons": "SKB_DROP_REASON_IP_INNOROUTES",
     "growing_maps": "bpf_mem_alloc",
     "mptcp": "mptcp_sock",
+    "plain_loads": "bpf_rdonly_cast",
 }
 
 

@@ -28,10 +28,9 @@ struct socket_address {
 /* LRU, as a kretprobe that finds no free slot never runs. */
 DEFINE_MAP(calls, LRU_HASH, 1 << 13, struct call_key, struct call);
 
-INLINE void enter_call(enum depth depth, struct sock *sk, const void *address)
+INLINE void store_call(enum depth depth, struct call call)
 {
 	struct call_key key = { bpf_get_current_pid_tgid(), depth };
-	struct call call = { bpf_ktime_get_ns(), sk, address };
 
 	if (!map_store(calls, &key, &call, BPF_NOEXIST))
 		return;
@@ -42,6 +41,11 @@ INLINE void enter_call(enum depth depth, struct sock *sk, const void *address)
 	if (last && last->sk && as_tcp(last->sk) && in_wanted_netns(last->sk))
 		COUNT(gaps);
 	map_store(calls, &key, &call, BPF_ANY);
+}
+
+INLINE void enter_call(enum depth depth, struct sock *sk, const void *address)
+{
+	store_call(depth, (struct call){ bpf_ktime_get_ns(), sk, address });
 }
 
 INLINE bool leave_call(enum depth depth, struct call *call)
@@ -199,9 +203,11 @@ INLINE void on_connect_entry(int fd, const void *address)
 INLINE void on_connect_return(struct record *record, enum depth depth, int result)
 {
 	struct call call;
-	struct sock *sk = leave_call(depth, &call) && call.sk ? as_tcp(call.sk) : NULL;
+	/* Only phases keep a connect that has worked waiting for its return. */
+	bool matters = result || (depth == IN_SYSCALL && SETTINGS.tcp.phases);
+	struct sock *sk = leave_call(depth, &call) && matters && call.sk ? as_tcp(call.sk) : NULL;
 
-	if (!sk || (depth != IN_SYSCALL && !result))
+	if (!sk)
 		return;
 
 	struct setup *setup = depth == IN_SYSCALL ? find_setup(sk) : NULL;
@@ -275,11 +281,24 @@ INLINE void on_accepted(struct record *record, struct sock *sk)
 	report_accept(record, conn, sk, now, since(conn->began_ns, now));
 }
 
+/* It is not timed, as the clock is slow to read. */
+INLINE void on_accept_entry(int fd)
+{
+	struct socket *socket = socket_of_fd(fd);
+
+	store_call(IN_SYSCALL, (struct call){ .sk = READ(socket->sk) });
+}
+
 INLINE void on_accept_return(struct record *record, int result)
 {
+	struct call_key key = { bpf_get_current_pid_tgid(), IN_SYSCALL };
 	struct call call;
 
-	if (!leave_call(IN_SYSCALL, &call) || !is_failure(result) || result == -EAGAIN)
+	if (!is_failure(result) || result == -EAGAIN) {
+		map_delete(calls, &key);
+		return;
+	}
+	if (!leave_call(IN_SYSCALL, &call))
 		return;
 
 	/* A listener that is shut down to wake its threads has not failed. */
@@ -316,9 +335,9 @@ ON_CALL(listen, 2, 0, on_call_entry(ARG(0), NULL), WITH_RECORD(on_listen_return(
 ON_CALL(connect, 3, 0, on_connect_entry(ARG(0), PTR(1)),
 	WITH_RECORD(on_connect_return(record, IN_SYSCALL, RESULT)))
 
-ON_SYSCALL(accept, on_call_entry(ARG(0), NULL), WITH_RECORD(on_accept_syscall_return(record, RESULT)))
-ON_SYSCALL(accept4, on_call_entry(ARG(0), NULL), WITH_RECORD(on_accept_syscall_return(record, RESULT)))
-ON_CALL_ENTRY(__sys_accept4, 0, on_call_entry(ARG(0), NULL))
+ON_SYSCALL(accept, on_accept_entry(ARG(0)), WITH_RECORD(on_accept_syscall_return(record, RESULT)))
+ON_SYSCALL(accept4, on_accept_entry(ARG(0)), WITH_RECORD(on_accept_syscall_return(record, RESULT)))
+ON_CALL_ENTRY(__sys_accept4, 0, on_accept_entry(ARG(0)))
 ON_RETURN(__sys_accept4, 4, WITH_RECORD(on_accept_return(record, RESULT)))
 /* It runs after the caller wakes, so it sees io_uring and callers that were already waiting. */
 ON_ENTRY(security_sock_graft, WITH_RECORD(on_accepted(record, as_tcp(PTR(0)))))

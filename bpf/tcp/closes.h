@@ -25,9 +25,11 @@ INLINE void add_answer_evidence(struct record *record, const struct conn *conn, 
 {
 	u64 key = testimony_key(conn->flow, ROLE_SERVER);
 	bool by_server = conn->closer == CLOSER_REMOTE, answered = totals->bytes_received;
-	struct testimony *servers = by_server ? map_find(testimonies, &key) : NULL;
+	bool brief = is_brief(conn);
+	bool may_have_testified = by_server && (!brief || any_testimony_since(conn->opened_jiffies));
+	struct testimony *servers = may_have_testified ? map_find(testimonies, &key) : NULL;
 
-	if (!is_brief(conn) || servers || (by_server && !answered))
+	if (!brief || servers || (by_server && !answered))
 		judge_answer(slot_of(record), (u64)sk, totals->bytes_sent, answered,
 			     servers ? servers->outcome.evidence : 0);
 }

@@ -87,7 +87,7 @@ SUBPROGRAM int learn_translation_at(u64 sk_address)
 INLINE void learn_translation(struct sock *sk)
 {
 	if (SETTINGS.tcp.function_hooks && any_translations())
-		learn_translation_at((u64)READ(sk));
+		learn_translation_at(AS_NUMBER(sk));
 }
 
 /* For a socket that has no entry. NULL if there is no room. */
@@ -136,49 +136,55 @@ INLINE void find_preexisting_owner(struct conn *conn)
 	}
 }
 
-/* Whether a connection that has no entry should get one, as far as its past and owner go. */
-OUT_OF_LINE bool adoptable(struct sock *sk, u32 inode, u32 netns, bool owner_is_to_come)
+INLINE bool waits_for_accept(struct sock *sk)
 {
+	return role_of(sk) == ROLE_SERVER && !inode_of(sk) && !has_flag(sk, SOCK_DEAD);
+}
+
+/* Whether a connection that has no entry should get one, by its tuple, its past and its owner. */
+OUT_OF_LINE bool adoptable(struct sock *sk, bool accepting)
+{
+	struct tuple tuple;
+
+	read_tuple(&tuple, sk);
+	if (!tuple_wanted(&tuple))
+		return false;
+
+	u32 inode = inode_of(sk);
 	struct owner *owner = map_find(inode_owners, &inode);
 
 	if (last_refused_ns(sk, owner))
 		return false;
-	return owner_is_to_come || (owner ? !owner_hides(owner, netns) : ownerless_wanted(netns));
+	if (accepting || waits_for_accept(sk)) /* its owner is still to come */
+		return true;
+	return owner ? !owner_hides(owner, tuple.netns) : ownerless_wanted(tuple.netns);
+}
+
+OUT_OF_LINE struct conn *new_adopted_conn(struct sock *sk, int state)
+{
+	bool listener = state == TCP_LISTEN;
+	struct conn *conn = new_conn(sk, listener ? ROLE_SERVER : role_of(sk), listener, 0);
+
+	if (!conn)
+		return NULL;
+	read_tuple(&conn->tuple, sk);
+	conn->has_tuple = true;
+	conn->opened = state != TCP_SYN_SENT && state != TCP_SYN_RECV;
+	conn->inode = inode_of(sk);
+	find_preexisting_owner(conn);
+	if (waits_for_accept(sk))
+		listener_owner(&conn->owner, &conn->tuple);
+	return conn;
 }
 
 /* Makes an entry for a socket whose birth was not seen, unless the filters hide it. `state` is the
  * state that it is in, and `accepting` says that the running task is about to own it. */
-OUT_OF_LINE struct conn *adopt_socket(struct sock *sk, int state, bool accepting)
+INLINE struct conn *adopt_socket(struct sock *sk, int state, bool accepting)
 {
-	bool listener = state == TCP_LISTEN;
-	struct tuple tuple;
-
 	/* Each hidden connection comes here, so the cheapest test goes first. */
-	if (!listener && hidden_by_ports(sk))
+	if (state != TCP_LISTEN && (hidden_by_ports(sk) || !adoptable(sk, accepting)))
 		return NULL;
-	read_tuple(&tuple, sk);
-	if (!listener && !tuple_wanted(&tuple))
-		return NULL;
-
-	bool server = listener || role_of(sk) == ROLE_SERVER;
-	u32 inode = inode_of(sk);
-	bool queued = server && !inode && !has_flag(sk, SOCK_DEAD);
-
-	if (!listener && !adoptable(sk, inode, tuple.netns, accepting || queued))
-		return NULL;
-
-	struct conn *conn = new_conn(sk, server ? ROLE_SERVER : ROLE_CLIENT, listener, 0);
-
-	if (!conn)
-		return NULL;
-	conn->tuple = tuple;
-	conn->has_tuple = true;
-	conn->opened = state != TCP_SYN_SENT && state != TCP_SYN_RECV;
-	conn->inode = inode;
-	find_preexisting_owner(conn);
-	if (queued)
-		listener_owner(&conn->owner, &conn->tuple);
-	return conn;
+	return new_adopted_conn(sk, state);
 }
 
 INLINE struct conn *adopt(struct sock *sk, int state)
@@ -298,19 +304,22 @@ INLINE void finish_listen(struct record *record, struct conn *conn, struct sock 
 		emit_state(record, conn, TCP_CLOSE, TCP_LISTEN, record->time_ns, 0);
 }
 
-/* Reports the held record, once, whichever hook comes first. `returned_ns` and `error` are those of
- * the call, or 0 if this is not its return. */
-INLINE void release(struct record *record, struct conn *conn, struct sock *sk, u64 returned_ns,
-		    int error)
+SUBPROGRAM int release_held(u32 slot, u64 sk_address, u64 returned_ns, int error)
 {
-	struct record *entry = conn->holding ? map_find(held, &sk) : NULL;
+	struct scratch *scratch = map_find(scratches, &slot);
+	struct sock *sk = (struct sock *)sk_address;
+	struct conn *conn = find_conn(sk);
+	struct record *entry = map_find(held, &sk);
+
+	if (is_null(scratch) || is_null(conn) || !entry || !conn || !scratch)
+		return 0;
+
+	struct record *record = &scratch->record;
 	struct outcome *outcome = &record->id.outcome;
 
-	if (!entry)
-		return;
 	copy_record(record, entry);
 	if (map_delete(held, &sk)) /* a program on another CPU was quicker */
-		return;
+		return 0;
 	conn->holding = false;
 	add_far_side(record, conn);
 	if (outcome->kind == KIND_LISTEN) {
@@ -322,6 +331,16 @@ INLINE void release(struct record *record, struct conn *conn, struct sock *sk, u
 		finish_setup(record, sk, outcome->evidence & EVIDENCE(AT_ONCE) ? 0 : returned_ns);
 		emit(record);
 	}
+	return 0;
+}
+
+/* Reports the held record, once, whichever hook comes first. `returned_ns` and `error` are those of
+ * the call, or 0 if this is not its return. */
+INLINE void release(struct record *record, struct conn *conn, struct sock *sk, u64 returned_ns,
+		    int error)
+{
+	if (conn->holding)
+		release_held(slot_of(record), (u64)sk, returned_ns, error);
 }
 
 /* For the listens that no hook came to finish. Python asks for all that is held when it stops. */
@@ -372,17 +391,17 @@ INLINE struct conn *find_own_conn(struct sock *sk, int state)
 	return NULL;
 }
 
-INLINE void on_destroy(struct record *record, struct sock *sk)
+INLINE void on_destroy(struct sock *sk)
 {
 	struct conn *conn = find_conn(sk);
 
-	if (conn) {
-		release(record, conn, sk, 0, 0);
+	if (conn && conn->holding)
+		WITH_RECORD(release(record, conn, sk, 0, 0));
+	if (conn)
 		forget_conn(conn, sk);
-	}
 	forget_refusal(sk);
 	forget_setup(sk);
 }
 
-ON_TRACEPOINT(tcp_destroy_sock, WITH_RECORD(on_destroy(record, PTR(0))))
+ON_TRACEPOINT(tcp_destroy_sock, on_destroy(PTR(0)))
 ON_REQUEST(release, WITH_RECORD(on_release_request(record, PTR(0), ARG(1))))

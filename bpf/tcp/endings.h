@@ -44,6 +44,17 @@ struct testimony {
 /* By testimony_key(). One that a SYN has met is also under its tuple's key. */
 DEFINE_MAP(testimonies, LRU_HASH, 1 << 13, u64, struct testimony);
 
+/* When the last was left, in jiffies. */
+DEFINE_MAP(last_testimony, ARRAY, 1, u32, u64);
+
+/* A look-up is slow, and while a brief connection lasts there is seldom any testimony at all. */
+INLINE bool any_testimony_since(u32 jiffies)
+{
+	u64 *last = map_single(last_testimony);
+
+	return last && (u32)*last - jiffies <= (u32)bpf_jiffies64() - jiffies;
+}
+
 INLINE u64 testimony_key(u64 flow, enum role role)
 {
 	return flow * 2 + (role == ROLE_SERVER);

@@ -147,7 +147,8 @@ SUBPROGRAM int note_attempt(u32 slot, u64 pid_and_ending, u64 key, u64 began_ns,
 INLINE void note_ending(struct record *record, u32 pid, enum ending ending, u64 key, u64 began_ns,
 			u64 now)
 {
-	note_attempt(slot_of(record), (u64)ending << 32 | pid, key, began_ns, now);
+	if (SETTINGS.tcp.fallbacks)
+		note_attempt(slot_of(record), (u64)ending << 32 | pid, key, began_ns, now);
 }
 
 /* A client that the filters hide has no entry. If its server is on this kernel, the outcome comes

@@ -124,7 +124,8 @@ DEFINE_MAP(judged_failures, ARRAY, 1, u32, u64);
 /* Only Python can tell that a failure was a fallback. It takes the rest to be like those it has seen. */
 INLINE bool may_be_fallback(const struct outcome *outcome, u64 now)
 {
-	if (!SETTINGS.tcp.counts_fallbacks || !(outcome->evidence & EVIDENCE(FAILED)) ||
+	if (!SETTINGS.tcp.counting || !SETTINGS.tcp.fallbacks ||
+	    !(outcome->evidence & EVIDENCE(FAILED)) ||
 	    (outcome->kind != KIND_CONNECT && outcome->kind != KIND_REJECT))
 		return false;
 

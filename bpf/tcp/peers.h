@@ -28,6 +28,7 @@ DEFINE_RING(late_translations);
 struct birth {
 	struct sock *child;
 	struct sock *listener;
+	u64 jiffies;
 };
 DEFINE_MAP(last_birth, PERCPU_ARRAY, 1, u32, struct birth);
 
@@ -36,6 +37,13 @@ INLINE struct sock *listener_of(struct sock *child)
 	struct birth *birth = map_single(last_birth);
 
 	return birth && birth->child == child ? birth->listener : NULL;
+}
+
+INLINE bool was_just_born(struct sock *child)
+{
+	struct birth *birth = map_single(last_birth);
+
+	return birth && birth->child == child && birth->jiffies == bpf_jiffies64();
 }
 
 INLINE struct handshake *meeting_place(u64 flow)
@@ -172,7 +180,8 @@ SUBPROGRAM int meet_client(u32 slot, u64 server_address, u64 flow)
 		return false;
 	}
 
-	struct conn *client = find_client(handshake), *server = find_conn(sk);
+	/* A client that its tuple has hidden has no entry. */
+	struct conn *client = handshake->began_ns ? NULL : find_client(handshake), *server = find_conn(sk);
 
 	if (!client && !handshake->began_ns && is_null(server))
 		return false; /* no NAT can change what hides these two */

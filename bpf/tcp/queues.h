@@ -39,7 +39,7 @@ INLINE void report_full_queue(struct record *record, struct sock *listener, stru
 	packet->tuple.netns = netns_number(net);
 	packet->tunnelled = false;
 	start_packet_record(record, packet, evidence | EVIDENCE(DROP_INBOUND));
-	add_drop_site(slot_of(record), (u64)READ(skb), 0, false);
+	add_drop_site(slot_of(record), AS_NUMBER(skb), 0, false);
 	if (conn)
 		record->id.owner = conn->owner;
 	set_peer(&record->peer, &record->id.owner, packet->tuple.netns);

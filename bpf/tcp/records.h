@@ -70,7 +70,7 @@ struct peer {
 	u32 pid; /* as in struct owner */
 	u32 netns;
 	char comm[16];
-};
+} COPIED_IN_WORDS;
 
 struct record {
 	u64 time_ns;

@@ -51,7 +51,7 @@ struct tcp_settings {
 	u8 function_hooks;
 	u8 phases;
 	u8 counting;   /* events are counted in a table, and not sent to the ring */
-	u8 counts_fallbacks; /* the table tells harmless failures from the others */
+	u8 fallbacks;  /* failed attempts are shown, and harmless ones are told from the others */
 	u8 timing;     /* their durations are counted too */
 };
 

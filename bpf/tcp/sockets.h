@@ -68,7 +68,7 @@ INLINE bool hidden_by_ports(struct sock *sk)
 
 	if (!(SETTINGS.filters & PORT_FILTERS))
 		return false;
-	bpf_probe_read_kernel(&ports, sizeof(ports), (void *)sk + OFFSET(struct socket_head, dport));
+	READ_INTO(ports, ((struct socket_head *)sk)->dport);
 
 	u16 lport = ports.num ?: local_port(sk), rport = __builtin_bswap16(ports.dport);
 
@@ -80,7 +80,7 @@ INLINE void read_common_ends(struct tuple *tuple, struct sock *sk)
 {
 	struct socket_head head;
 
-	bpf_probe_read_kernel(&head, sizeof(head), sk);
+	READ_INTO(head, *sk);
 	tuple->laddr = ipv4_address(head.saddr);
 	tuple->raddr = ipv4_address(head.daddr);
 	tuple->lport = head.num;

@@ -56,7 +56,8 @@ INLINE void begin_connect(struct record *record, struct sock *sk, u64 now)
 	conn->owner = *owner;
 	conn->old_port = READ(sk->__sk_common.skc_num) ? 0 : local_port(sk);
 	conn->attempt.strays_before = count_strays();
-	note_next_attempt(owner->pid, (u64)sk, now);
+	if (SETTINGS.tcp.fallbacks)
+		note_next_attempt(owner->pid, (u64)sk, now);
 }
 
 /* Without call hooks, a listen is held until Python asks for it, and thousands may come first. */
@@ -102,7 +103,7 @@ INLINE void begin_child(struct record *record, struct sock *sk, u64 now)
 	struct birth *birth = map_single(last_birth);
 
 	if (birth)
-		*birth = (struct birth){ sk, listener };
+		*birth = (struct birth){ sk, listener, bpf_jiffies64() };
 	if (parent)
 		release(record, parent, listener, 0, 0);
 	if (!in_wanted_netns(listener ?: sk))
@@ -178,13 +179,24 @@ INLINE u64 advance_open(struct record *record, struct conn *conn, struct sock *s
 	return trouble | left | (failed ? MAY_HAVE_FAILED : 0);
 }
 
+/* The clock is slow to read, so this gives 0 where no time is needed. */
+INLINE u64 time_of_change(const struct conn *conn, struct sock *sk, int new, bool opening)
+{
+	if (new == TCP_CLOSE || kind_wanted(KIND_STATE))
+		return bpf_ktime_get_ns();
+	if (!opening)
+		return 0;
+	/* But for Fast Open, one packet makes a server's socket and opens it. */
+	return conn->role == ROLE_SERVER && conn->began_ns && was_just_born(sk) ? conn->began_ns :
+										  bpf_ktime_get_ns();
+}
+
 /* Gives what the socket should testify to, if anything. */
 INLINE u64 advance(struct record *record, struct conn *conn, struct sock *sk, int old, int new)
 {
 	/* Two ends that connect to each other at once both pass through SYN_RECV. */
 	bool opening = !conn->opened && new != TCP_SYN_RECV;
-	bool timed = opening || new == TCP_CLOSE || kind_wanted(KIND_STATE);
-	u64 now = timed ? bpf_ktime_get_ns() : 0;
+	u64 now = time_of_change(conn, sk, new, opening);
 
 	if (!conn->began_ns && !conn->owner.flags && conn->inode)
 		find_preexisting_owner(conn); /* adopted before Python had read /proc */

@@ -61,7 +61,10 @@ SUBPROGRAM int testify(u32 slot, u64 sk_address, u32 old, u32 new, u64 trouble)
 	testimony->outcome = id->outcome;
 
 	struct testimony *earlier = map_find(testimonies, &key);
+	u64 *last = map_single(last_testimony);
 
+	if (last)
+		*last = bpf_jiffies64();
 	/* Whatever befalls a socket after its application has failed is only a result of that. */
 	if (!earlier || !(earlier->outcome.evidence & EVIDENCE(FAILED)))
 		map_store(testimonies, &key, testimony, BPF_ANY);

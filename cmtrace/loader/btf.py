@@ -169,8 +169,9 @@ class Btf:
                 if any(name.startswith("_") and name.endswith("_") for name, _ in fields):
                     raise BadTypes(f"struct {of.name!r} has a member with a name of Python's own")
                 made = type(of.name, (base,), {"_fields_": fields})
-                if ctypes.sizeof(made) != of.size_or_target:
-                    raise BadTypes(f"struct {of.name!r} has bit-fields or is packed")
+                offsets = tuple(getattr(made, name).offset * 8 for name, _ in fields)
+                if ctypes.sizeof(made) != of.size_or_target or offsets != of.words[2::3]:
+                    raise BadTypes(f"struct {of.name!r} has bit-fields, or is packed or padded")
                 return made
             case Kind.TYPEDEF | Kind.VOLATILE | Kind.CONST | Kind.RESTRICT | Kind.TYPE_TAG:
                 return self._ctype(of.size_or_target, depth)

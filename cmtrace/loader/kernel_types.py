@@ -25,8 +25,15 @@ class KernelTypes:
     def has_struct(self, name: str) -> bool:
         """In the kernel itself, not in a module."""
         if name not in self._structs:
-            self._structs[name] = self._find(name, Kind.STRUCT) is not None
+            self._structs[name] = self.number(name, Kind.STRUCT) > 0
         return self._structs[name]
+
+    def number(self, name: str, kind: Kind) -> int:
+        """That of a type in the kernel itself, or 0."""
+        btf = self._load(None)
+        return (
+            max(libbpf.library().btf__find_by_name_kind(btf, name.encode(), kind), 0) if btf else 0
+        )
 
     def enum(self, name: str) -> dict[int, str]:
         """The members' names by their values. Empty if the kernel has no such enum."""

@@ -1,8 +1,9 @@
 """The default engine: the system's libbpf fits our compiled objects to the running kernel."""
 
 import ctypes
+import errno
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
@@ -13,7 +14,7 @@ from cmtrace.host import privileges
 from cmtrace.host.syscalls import U32, c_struct, libc
 from cmtrace.loader import verifier
 from cmtrace.loader.bpf import RETURN_ZERO, load_program
-from cmtrace.loader.btf import KERNEL_BTF
+from cmtrace.loader.btf import KERNEL_BTF, Kind
 from cmtrace.loader.hooks import PROGRAM_TYPES, Hook, attach, refusal, require_kprobes
 from cmtrace.loader.maps import Map
 from cmtrace.loader.objects import BpfObject
@@ -92,12 +93,11 @@ def require_btf() -> None:
         )
 
 
-def _try_fentry() -> None:
+def _try_fentry(number_of: Callable[[str, Kind], int]) -> None:
     """An empty program is refused far sooner than a whole object. Its target does nothing."""
     hook = Hook("fentry", "bpf_fentry_test1")
-    target = library().libbpf_find_vmlinux_btf_id(hook.target.encode(), _TRACE_FENTRY)
     try:
-        _check(target)
+        _check((target := number_of(hook.target, Kind.FUNC)) or -errno.ENOENT)
         where = {"expected_attach_type": _TRACE_FENTRY, "attach_btf_id": target}
         program = load_program("feature", PROGRAM_TYPES["fentry"], RETURN_ZERO, **where)
         try:
@@ -133,13 +133,14 @@ def _open_options() -> object:
 class Libbpf:
     name = "libbpf"
 
-    def __init__(self) -> None:
+    def __init__(self, number_of: Callable[[str, Kind], int]) -> None:
+        """`number_of` finds a type in the kernel's BTF, which is slow to read once more."""
         require_btf()
-        self._lib = library()
+        self._lib, self._number_of = library(), number_of
 
     def require(self, hooks: str) -> None:
         if hooks == "fentry":
-            _try_fentry()
+            _try_fentry(self._number_of)
         elif hooks == "kprobe":
             require_kprobes()
 

@@ -33,8 +33,9 @@ class Engine(Protocol):
 
 
 @cache
-def open_object(name: str) -> BpfObject:
-    path = DIRECTORY / f"{name}.{MACHINE}.o"
+def open_object(name: str, plain_loads: bool = False) -> BpfObject:
+    """bpf/build.py says which objects have a second form, with plain loads."""
+    path = DIRECTORY / f"{name}{'.plain' * plain_loads}.{MACHINE}.o"
     try:
         return BpfObject(name, path, Btf(path.read_bytes()))
     except FileNotFoundError:

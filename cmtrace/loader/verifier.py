@@ -2,6 +2,7 @@
 
 import errno
 import os
+import struct
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -36,6 +37,18 @@ def require_features() -> None:
             "use Linux 5.10 or later, with CONFIG_BPF_EVENTS",
         )
     require_no_lockdown()
+
+
+def allows_plain_loads(cast: int, target: int) -> bool:
+    """`cast` and `target` are the numbers of bpf_rdonly_cast and of a struct in the kernel's BTF.
+    A kernel that has the function still refuses it without its JIT compiler."""
+    zero, give_type, call = (0xB7, 0x01, 0, 0), (0xB7, 0x02, 0, target), (0x85, 0x20, 0, cast)
+    code = b"".join(struct.pack("=BBhi", *each) for each in (zero, give_type, call))
+    try:
+        os.close(load_program("feature", PROGRAM_TYPES["tracepoint"], code + RETURN_ZERO))
+    except OSError:
+        return False
+    return True
 
 
 def require_no_lockdown() -> str:

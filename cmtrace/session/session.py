@@ -14,9 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from cmtrace.errors import ProbeBug, Unavailable, descriptor_shortage
 from cmtrace.host import cgroups, privileges
+from cmtrace.host.syscalls import MACHINE
 from cmtrace.loader import maps, verifier
 from cmtrace.loader.bpf import wait_for_running_programs
-from cmtrace.loader.btf import Btf, MapDefinition, filled
+from cmtrace.loader.btf import Btf, Kind, MapDefinition, filled
 from cmtrace.loader.hooks import Hook
 from cmtrace.loader.kernel_types import KernelTypes
 from cmtrace.loader.libbpf import Libbpf
@@ -70,11 +71,11 @@ def _bcc(tell: Callable[[str], None]) -> Engine:
     return Bcc(tell)
 
 
-def _open_engine(name: str, tell: Callable[[str], None]) -> Engine:
+def _open_engine(name: str, types: KernelTypes, tell: Callable[[str], None]) -> Engine:
     if name != "auto":
-        return _bcc(tell) if name == "bcc" else Libbpf()
+        return _bcc(tell) if name == "bcc" else Libbpf(types.number)
     try:
-        return Libbpf()
+        return Libbpf(types.number)
     except Unavailable as no_libbpf:
         try:
             engine = _bcc(tell)
@@ -128,13 +129,22 @@ class Session:
         privileges.require()
         privileges.raise_memory_lock_limit()
         verifier.require_features()
-        return _open_engine(self.options.engine, self._tell)
+        return _open_engine(self.options.engine, self.kernel_types, self._tell)
 
     @cached_property
     def _allocates_on_demand(self) -> bool:
         """Before Linux 6.1 had this allocator, a tracing program's maps had to be preallocated."""
         release = privileges.kernel_release()
         return release >= (6, 1) or self.kernel_types.has_struct("bpf_mem_alloc")
+
+    @cached_property
+    def plain_loads(self) -> bool:
+        """Whether programs can read the kernel's memory without a helper: bpf/engine.h."""
+        if self.engine.name != Libbpf.name or MACHINE != "x86_64":
+            return False
+        cast = self.kernel_types.number("bpf_rdonly_cast", Kind.FUNC)
+        target = self.kernel_types.number("new_utsname", Kind.STRUCT)
+        return cast > 0 and verifier.allows_plain_loads(cast, target)
 
     def room(self, usual: int) -> int:
         """The capacity, on this kernel, of a large map that is mostly empty."""

@@ -16,7 +16,7 @@ from cmtrace.model.memo import Memo
 from cmtrace.session.session import Session
 
 FALLBACK = "fallback"
-_OF_ATTEMPTS = ("connect", "reject", "message")
+OF_ATTEMPTS = frozenset({"connect", "reject", "message"})
 _MS, _STEP_S = 1_000_000, 0.005
 #: How long the failures that were judged one by one stand for those that were only counted.
 _PRECEDENT_NS = 3 * NS_PER_S
@@ -36,7 +36,7 @@ class Fallbacks:
         self._judged_ns: Memo[Hashable, dict[bool, int]] = Memo(lambda _: {True: 0, False: 0})
 
     def mark(self, events: Iterable[Event]) -> None:
-        for event in [e for e in events if not e.ok and e.event in _OF_ATTEMPTS]:
+        for event in [e for e in events if not e.ok and e.event in OF_ATTEMPTS]:
             if key := int(event.flow or "0", 16) or event.conn:
                 fell_back, now = self._await_verdict(event, key), kernel_ns()
                 for port in (event.port, None):

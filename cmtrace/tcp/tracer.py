@@ -19,7 +19,7 @@ from cmtrace.tcp import canary, hooks, inventory, named_clients
 from cmtrace.tcp.counts import Counts
 from cmtrace.tcp.decode import TcpDecoder
 from cmtrace.tcp.drop_reasons import DropReasons
-from cmtrace.tcp.fallbacks import Fallbacks
+from cmtrace.tcp.fallbacks import OF_ATTEMPTS, Fallbacks
 from cmtrace.tcp.inquiry import Inquiry
 from cmtrace.tcp.listeners import Listeners
 from cmtrace.tcp.lookups import Lookups
@@ -57,6 +57,8 @@ def _choices(options: Options) -> list[str]:
 def _tells_fallbacks(session: Session) -> bool:
     """A table that has no use for `harmless` is spared the cost of that."""
     counting = session.options.counting
+    if OF_ATTEMPTS.isdisjoint(session.filters.events):
+        return False
     return not counting or "harmless" in counting.fields or session.filters.harmless is False
 
 
@@ -69,7 +71,7 @@ def plan(session: Session, choice: str) -> Plan:
         )
     phases = options.phases is not False and choice != "tracepoint" and "connect" in kinds
 
-    source, counting = open_object("tcp"), options.counting
+    source, counting = open_object("tcp", session.plain_loads), options.counting
     usual = session.room(USUAL_CONNECTIONS)
     ends = options.max_connections or usual
     listeners = session.room(source.types.enum("room")["FOR_LISTENERS"])
@@ -105,7 +107,7 @@ def plan(session: Session, choice: str) -> Plan:
         "function_hooks": choice in hooks.FUNCTION_HOOKS,
         "phases": phases,
         "counting": bool(counting),
-        "counts_fallbacks": bool(counting) and _tells_fallbacks(session),
+        "fallbacks": _tells_fallbacks(session),
         "timing": bool(counting and counting.timing),
         "max_connections": min(ends, _LARGEST_U32),
         "max_listeners": listeners,
@@ -123,7 +125,8 @@ class TcpTracer(ProbeTracer):
         self._session = session
         shows_resets = "message" in session.filters.events
         self._misses_resets = shows_resets and not _traces_all_resets(session)
-        self._reasons = DropReasons(session.kernel_types, open_object("tcp").types)
+        self.types = types = open_object("tcp", session.plain_loads).types
+        self._reasons = DropReasons(session.kernel_types, types)
         self.probes = session.first_that_works(_choices(session.options), self._load)
         is_limited = self.hooks in hooks.LIMITS and session.filters.events
         self.notes = [hooks.LIMITS[self.hooks]] if is_limited else []
@@ -132,7 +135,6 @@ class TcpTracer(ProbeTracer):
         self._locate_drops()
 
         self.listeners = Listeners(session)
-        self.types = types = self._plan.source.types
         self.ring = Ring(session.maps["tcp_ring"])
         outcomes = OutcomeNames(types, self._reasons.names())
         lookups = Lookups(session, namespaces, self.listeners, outcomes, self.ring.crowded)

@@ -147,7 +147,7 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     subprocess.run(
         [*pip, "--target", target, source], check=True, env={"PATH": "", "HOME": tmp_path}
     )
-    assert len(list(target.glob("cmtrace/_bpf/*.o"))) == 4
+    assert len(list(target.glob("cmtrace/_bpf/*.o"))) == 5
     env = os.environ | {"PYTHONPATH": str(target)}
     script = "import cmtrace.cli as c, sys; print(c.__file__, file=sys.stderr); c.main()"
     command = [sys.executable, "-c", script, "--", "true"]

@@ -1,9 +1,7 @@
 """Hosts that differ from the usual one. A trace there is right, or says what it cannot see."""
 
 import re
-import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -96,10 +94,11 @@ def test_a_kernel_without_mptcp_needs_no_sys_admin(net, program, tmp_path):
 
 @pytest.mark.native
 def test_a_refusal_by_the_verifier_is_one_line_that_calls_it_our_bug(program, tmp_path):
-    path = Path(shutil.copy(objects.open_object("tcp").path, tmp_path))
-    code = next(code for name, _, code in functions(path) if name.startswith("inet_sock_set"))
     reads_no_register = bytes.fromhex("bf50000000000000")
-    path.write_bytes(path.read_bytes().replace(code, reads_no_register + code[8:]))
+    for path in objects.DIRECTORY.glob("tcp.*.o"):
+        code = next(code for name, _, code in functions(path) if name.startswith("inet_sock_set"))
+        broken = path.read_bytes().replace(code, reads_no_register + code[8:])
+        (tmp_path / path.name).write_bytes(broken)
     script = "import sys, cmtrace.cli, cmtrace.loader.objects as objects\n"
     script += f"objects.DIRECTORY = objects.Path({str(tmp_path)!r})\n"
     script += "cmtrace.cli.main(sys.argv[2:])"

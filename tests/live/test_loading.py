@@ -152,19 +152,43 @@ def modules():
         fabric.remove()
 
 
-def test_it_loads(pytestconfig, monkeypatch, protocol, name, engine, hooks, container_cgroup):
+def load(monkeypatch, protocol, name, engine, kinds, stand_ins=False):
     chosen, options = CASES[name]
     options = Options(engine=engine, buffer_size=1 << 16, max_connections=16, **options)
     with closing(Session(parse_filters(chosen), options)) as session:
         if name in WITH_CGROUP_V1:
             monkeypatch.setattr(cgroups, "v1_hierarchy", lambda: 8)
-        plans = [protocol.plan(session, kind) for kind in hooks.split("+")]
+        plans = [protocol.plan(session, kind) for kind in kinds]
         assert all(plan.settings == plans[0].settings for plan in plans)
         programs = {hook.program: hook for plan in plans for hook in (CGROUP_NAME, *plan.hooks)}
-        if pytestconfig.getoption("--turn") is not None and name != EVERYTHING:
-            # A stand-in repeats another program's code, and takes as long to verify.
-            programs = {key: hook for key, hook in programs.items() if not hook.stand_in}
-        session.verify(plans[0]._replace(hooks=list(programs.values())))
+        hooks = [hook for hook in programs.values() if stand_ins or not hook.stand_in]
+        session.verify(plans[0]._replace(hooks=hooks))
+
+
+def test_it_loads(pytestconfig, monkeypatch, protocol, name, engine, hooks, container_cgroup):
+    # A stand-in repeats another program's code, and takes as long to verify.
+    stand_ins = pytestconfig.getoption("--turn") is None or name == EVERYTHING
+    load(monkeypatch, protocol, name, engine, hooks.split("+"), stand_ins)
+
+
+def source_of_tcp():
+    with closing(Session(parse_filters({}), Options(engine="libbpf"))) as session:
+        return tcp.plan(session, "tracepoint").source.path.name
+
+
+def test_plain_loads_are_used_where_the_kernel_has_them():
+    assert ("plain" in source_of_tcp()) == (kernel_has("plain_loads") and MACHINE == "x86_64")
+
+
+@pytest.mark.kernel_has("plain_loads")
+@pytest.mark.parametrize("hooks", [hooks for engine, hooks in TCP_WAYS if engine == "libbpf"][-1:])
+def test_a_new_kernel_takes_the_probes_without_plain_loads_too(
+    monkeypatch, hooks, container_cgroup
+):
+    """As it must on arm64."""
+    monkeypatch.setattr(Session, "plain_loads", False)
+    assert "plain" not in source_of_tcp()
+    load(monkeypatch, tcp, EVERYTHING, "libbpf", hooks.split("+")[-1:])
 
 
 def test_no_filter_is_left_out():

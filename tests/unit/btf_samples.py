@@ -1,6 +1,7 @@
 """Small objects with made-up types, and a use of all that the BTF parser offers."""
 
 import struct
+from itertools import count
 
 from cmtrace.loader.btf import Btf, Kind
 
@@ -16,8 +17,10 @@ def entry(kind, called="", size_or_target=0, words=(), members=0):
     return struct.pack(f"{3 + len(words)}I", *head, *words)
 
 
-def record(called, size, **members):
-    words = [word for each, number in members.items() for word in (name(each), number, 0)]
+def record(called, size, step=4, **members):
+    """Each member but the last takes `step` bytes."""
+    placed = zip(members.items(), count(0, 8 * step), strict=False)
+    words = [word for (each, number), bit in placed for word in (name(each), number, bit)]
     return entry(Kind.STRUCT, called, size, words, len(members))
 
 
@@ -34,7 +37,7 @@ TYPES = {
     5: entry(Kind.ENUM, "kind", 4, [name("KIND_A"), 7], members=1),
     6: entry(Kind.PTR, "", 2),
     7: entry(Kind.PTR, "", 4),
-    8: record("", 24, type=6, max_entries=6, value=7),
+    8: record("", 24, 8, type=6, max_entries=6, value=7),
     9: entry(Kind.VAR, "table", 8, [1]),
     10: entry(Kind.DATASEC, ".maps", 0, [9, 0, 24], members=1),
 }

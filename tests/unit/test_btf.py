@@ -42,6 +42,7 @@ def test_no_flipped_bit_gives_another_error():
         ({2: array(1, 2**32 - 1)}, "takes 17,179,869,180 bytes"),
         ({2: array(11, 2**28), 11: record("", 0)}, "takes 0 bytes"),
         ({4: record("pair", 12, _fields_=1, b=3)}, "a name of Python's own"),
+        ({4: record("pair", 12, 2, a=1, b=3)}, "packed or padded"),
         ({4: record("a", 4, a=1)}, "no struct 'pair'"),
     ],
 )

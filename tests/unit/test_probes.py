@@ -38,9 +38,9 @@ def frame_bytes(code):
     return deepest
 
 
-@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
-def test_an_entry_point_and_a_subprogram_fit_the_stack_together(machine):
-    found = list(functions(DIRECTORY / f"tcp.{machine}.o"))
+@pytest.mark.parametrize("name", ["tcp.x86_64", "tcp.plain.x86_64", "tcp.aarch64"])
+def test_an_entry_point_and_a_subprogram_fit_the_stack_together(name):
+    found = list(functions(DIRECTORY / f"{name}.o"))
     assert max(frame_bytes(code) for _, _, code in found) > 64  # the measure finds frames at all
     too_large = {
         name: frame_bytes(code)
