@@ -53,7 +53,7 @@ struct port_table {
 };
 DEFINE_MAP(port_filters, ARRAY, 1, u32, struct port_table);
 #define PORT_FILTERS (1 << FILTER_PORT | 1 << FILTER_LPORT | 1 << FILTER_RPORT | 1 << FILTER_EXCLUDE_PORT)
-#define ADDRESS_FILTERS (1 << FILTER_ADDR | 1 << FILTER_LADDR | 1 << FILTER_RADDR | 1 << FILTER_EXCLUDE_ADDR)
+#define ADDRESS_FILTERS (1 << FILTER_ADDR | 1 << FILTER_LADDR | 1 << FILTER_RADDR)
 
 INLINE struct address unknown_address(void)
 {
@@ -99,6 +99,20 @@ INLINE bool number_listed(enum filter filter, u32 number)
 	return bytes_listed(filter, 0, value);
 }
 
+SUBPROGRAM int words_listed(u32 filter, u32 first, u32 second, u32 third, u32 fourth)
+{
+	struct address address = { { first, second, third, fourth } };
+
+	return bytes_listed(filter, ip_version(&address), address.words);
+}
+
+INLINE bool address_listed(enum filter filter, const struct address *address)
+{
+	const u32 *words = address->words;
+
+	return words_listed(filter, words[0], words[1], words[2], words[3]);
+}
+
 INLINE bool netns_wanted(u32 netns)
 {
 	return !filtering(FILTER_NETNS) || netns_listed(1 << FILTER_NETNS, netns);
@@ -129,53 +143,40 @@ INLINE bool ports_wanted(u16 lport, u16 rport, u16 other_lport, u16 other_rport)
 	return (local | remote) == (in_use & ~(1 << FILTER_EXCLUDE_PORT));
 }
 
-/* Gives a bit for each of the `filters` that lists the address with these words. */
-SUBPROGRAM u32 filters_listing_words(u32 filters, u32 first, u32 second, u32 third, u32 fourth)
+/* A bit for each address filter that lists the tuple. */
+INLINE u32 filters_of_addresses(const struct tuple *tuple)
 {
-	struct address address = { { first, second, third, fourth } };
 	u32 listing = 0;
 
-#pragma unroll
-	for (u32 filter = FILTER_ADDR; filter <= FILTER_EXCLUDE_ADDR; filter++) {
-		if (filtering(filter) && filters >> filter & 1 &&
-		    bytes_listed(filter, ip_version(&address), address.words))
-			listing |= 1 << filter;
-	}
+	if (filtering(FILTER_LADDR) && address_listed(FILTER_LADDR, &tuple->laddr))
+		listing |= 1 << FILTER_LADDR;
+	if (filtering(FILTER_RADDR) && address_listed(FILTER_RADDR, &tuple->raddr))
+		listing |= 1 << FILTER_RADDR;
+	if (filtering(FILTER_ADDR) && (address_listed(FILTER_ADDR, &tuple->laddr) ||
+				       address_listed(FILTER_ADDR, &tuple->raddr)))
+		listing |= 1 << FILTER_ADDR;
 	return listing;
 }
 
-INLINE u32 filters_listing_address(u32 filters, const struct address *address)
+INLINE bool address_excluded(const struct tuple *tuple)
 {
-	const u32 *words = address->words;
-
-	return filters_listing_words(filters, words[0], words[1], words[2], words[3]);
-}
-
-INLINE u32 filters_listing_tuple(const struct tuple *tuple)
-{
-	return filters_listing_address(~(1 << FILTER_RADDR), &tuple->laddr) |
-	       filters_listing_address(~(1 << FILTER_LADDR), &tuple->raddr);
-}
-
-INLINE bool addresses_wanted(const struct tuple *tuple, const struct tuple *translated)
-{
-	u32 in_use = SETTINGS.filters & ADDRESS_FILTERS;
-
-	if (!in_use)
-		return true;
-
-	u32 listing = filters_listing_tuple(tuple);
-
-	if (translated != tuple)
-		listing |= filters_listing_tuple(translated);
-	return listing == (in_use & ~(1 << FILTER_EXCLUDE_ADDR));
+	return address_listed(FILTER_EXCLUDE_ADDR, &tuple->laddr) ||
+	       address_listed(FILTER_EXCLUDE_ADDR, &tuple->raddr);
 }
 
 /* A port or address matches on either side of NAT. Where there is none, `translated` is `tuple`. */
 INLINE bool ends_wanted(const struct tuple *tuple, const struct tuple *translated)
 {
 	if (!ports_wanted(tuple->lport, tuple->rport, translated->lport, translated->rport) ||
-	    !netns_wanted(tuple->netns) || !addresses_wanted(tuple, translated))
+	    !netns_wanted(tuple->netns))
+		return false;
+	if (filtering(FILTER_EXCLUDE_ADDR) &&
+	    (address_excluded(tuple) || (translated != tuple && address_excluded(translated))))
+		return false;
+
+	u32 missing = SETTINGS.filters & ADDRESS_FILTERS & ~filters_of_addresses(tuple);
+
+	if (missing && (translated == tuple || missing & ~filters_of_addresses(translated)))
 		return false;
 	return !SETTINGS.ip_version ||
 	       SETTINGS.ip_version == (ip_version(&tuple->laddr) ?: ip_version(&tuple->raddr));

@@ -170,10 +170,11 @@ def open_recordings(
     private_data: bool = False,
     duration_ns: int | None = None,
     count: int | None = None,
+    counted_by: tuple[str, ...] | None = None,
 ) -> "Events[Replay]":
     from cmtrace.recording.replay import Replay
 
-    replay = Replay([*map(Path, paths)], filters, warn, private_data)
+    replay = Replay([*map(Path, paths)], filters, warn, private_data, None if count else counted_by)
     return Events(replay, duration_ns, count, filters.harmless is False)
 
 
@@ -295,7 +296,9 @@ def why(
     with (
         open_trace(wanted, options, ns or sources.DEFAULT_NS)
         if live
-        else open_recordings(keywords.paths(paths), wanted, _warn_of_damage, duration_ns=ns)
+        else open_recordings(
+            keywords.paths(paths), wanted, _warn_of_damage, duration_ns=ns, counted_by=()
+        )
     ) as events:
         diagnosis = sources.diagnosis_of(events.source, live, asked, reports.append)
         for batch in events.batches():

@@ -39,6 +39,18 @@ def format_time(time_ns: int) -> str:
     return _second_template(time_ns // NS_PER_S) % (time_ns % NS_PER_S)
 
 
+def stretch_of_time(clock_ns: int, offset_ns: int) -> tuple[str, int, int, int]:
+    """A quicker way to the text of many times, which are `offset_ns` after a clock's readings.
+
+    While the nanoseconds keep their number of digits, all the text before them stays the same.
+    Gives that text, and the readings at the start of the second and at the stretch's two ends.
+    """
+    ns = (clock_ns + offset_ns) % NS_PER_S
+    digits, second_ns = len(str(ns)), clock_ns - ns
+    prefix = format_time(clock_ns + offset_ns)[: -1 - digits]
+    return prefix, second_ns, second_ns + 10 ** (digits - 1), second_ns + 10**digits
+
+
 def parse_time(text: str) -> int:
     return parse_second(text[:19]) * NS_PER_S + int(text[20:29])
 

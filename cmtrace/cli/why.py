@@ -56,7 +56,7 @@ def why(limit: int | None, **shared: Any) -> None:
     asked, live = request.filters, not request.read
     limit = limit or (_LISTED_IN_TEXT if request.format == "text" else None)
     request = request.but(filters=sources.source_filters(asked, live, bool(request.command)))
-    request = request.with_options(lists_sockets=live).but(totals=False)
+    request = request.with_options(lists_sockets=live).but(totals=False, counted_by=())
     if live and not (request.duration_ns or request.command or request.count):
         request = request.but(duration_ns=sources.DEFAULT_NS)
     if_idle = _no_connection(asked != Filters(events=sources.KINDS)) if request.command else None

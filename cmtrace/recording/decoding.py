@@ -56,7 +56,7 @@ def events_in(lines: bytes) -> list[Event]:
     if events:
         if _may_have_long_line(lines) or _may_have_long_number(lines):
             for event in events:
-                _check_sizes(event, event.__struct_fields__)
+                check_sizes(event, event.__struct_fields__)
         if min(map(_COUNT, events)) < 1:
             raise ValueError("its count is below 1")
         _check_times(events)
@@ -66,11 +66,11 @@ def events_in(lines: bytes) -> list[Event]:
 def header_in(line: bytes) -> Header | None:
     try:
         found = msgspec.json.decode(line, type=_Version, strict=False)
-        _check_sizes(found, ["version"])
+        check_sizes(found, ["version"])
         if found.format == "cmtrace" and found.version > FORMAT_VERSION:
             raise NewerFormat(found.version)
         header = msgspec.json.decode(line, type=Header, strict=False)
-        _check_sizes(header, ["host", "run", "events"])  # the others are never shown
+        check_sizes(header, ["host", "run", "events"])  # the others are never shown
     except DAMAGE:
         return None
     return header
@@ -106,7 +106,7 @@ def _may_have_long_number(lines: bytes) -> bool:
     )
 
 
-def _check_sizes(record: msgspec.Struct, names: Iterable[str]) -> None:
+def check_sizes(record: msgspec.Struct, names: Iterable[str]) -> None:
     for name in names:
         value = getattr(record, name)
         text, numbers = value, [value]

@@ -14,6 +14,7 @@ from cmtrace.recording.faults import Faults
 from cmtrace.recording.header import FORMAT_VERSION, Header
 from cmtrace.recording.lines import HOLE, Lines, TooLong
 from cmtrace.recording.members import Gap
+from cmtrace.recording.skimming import Skimmer
 from cmtrace.recording.sources import Gone
 
 #: A file is refused after this many damaged lines in a row, and sooner if it starts with them.
@@ -24,8 +25,10 @@ _BEFORE_OUR_START = re.compile(rb'(?=\{"format": ?"cmtrace"|\{"event": ?")')
 
 
 class Reader:
-    def __init__(self, lines: Lines, warn: Callable[[str], None]) -> None:
-        self._lines, self._source = lines, lines.source
+    def __init__(
+        self, lines: Lines, warn: Callable[[str], None], skimmer: Skimmer | None = None
+    ) -> None:
+        self._lines, self._source, self._skimmer = lines, lines.source, skimmer
         self._faults = Faults(self._source.name, warn)
         #: The header above the events last given. Saved JSON output has none.
         self.header: Header | None = None
@@ -62,14 +65,17 @@ class Reader:
         if lines.startswith(decoding.HEADER_START) and (end := lines.find(b"\n") + 1):
             yield from self._parse_each(lines[:end])  # so that the rest can go the quick way
             lines = lines[end:]
+        line_count = len(lines) - len(lines.replace(b"\n", b""))  # quicker than count()
+        # The first events are read whole, to know the file for a recording, and when it starts.
+        skimmed = self._skimmer and self._last_time and self._skimmer.skim(lines, line_count)
         try:
-            events = decoding.events_in(lines)
+            events = skimmed or decoding.events_in(lines)
         except (*DAMAGE, LongField):
             yield from self._parse_each(lines)
             return
-        self._line_number += len(lines) - len(lines.replace(b"\n", b""))  # quicker than count()
+        self._line_number += line_count
         if events:
-            self._note_sound(len(events))
+            self._note_sound(line_count if skimmed else len(events))
             self._last_time = events[-1].time
             yield events
 

@@ -16,6 +16,7 @@ from cmtrace.recording.days import Days
 from cmtrace.recording.lines import Lines
 from cmtrace.recording.merge import merged
 from cmtrace.recording.reader import Reader
+from cmtrace.recording.skimming import Skimmer, allows_skimming
 from cmtrace.recording.sources import File, Sources, Stopped
 
 #: Each run's connection numbers start at another multiple of this.
@@ -51,7 +52,10 @@ class Replay:
         filters: Filters,
         warn: Callable[[str], None],
         private_data: bool,
+        counted_by: Sequence[str] | None = None,
     ) -> None:
+        """With `counted_by`, healthy events may come counted, with only those fields."""
+        self._counted_by = counted_by if allows_skimming(filters) else None
         self.paths = find_files(paths)
         self._private_data = private_data
         self._given = filters
@@ -96,7 +100,9 @@ class Replay:
         self, interval_ns: int | None = None, duration_ns: int | None = None
     ) -> Iterator[Batch]:
         """Intervals and the duration count in recorded time, from the start of the first run."""
-        streams = [self._labelled(Reader(file, self._warn)) for file in self._files]
+        fields = None if interval_ns or duration_ns else self._counted_by
+        skimmer = None if fields is None else Skimmer(fields)
+        streams = [self._labelled(Reader(file, self._warn, skimmer)) for file in self._files]
         with suppress(Stopped), closing(self):
             yield from self._batches(merged(streams, self._starts), interval_ns, duration_ns)
 

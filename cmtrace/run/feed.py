@@ -88,7 +88,7 @@ def _trace_command(request: Request, make_view: Callable[["Live"], View], as_cal
 
 def _replay(request: Request, make_view: Callable[["Replay"], View]) -> None:
     progress, stopped = Progress(), False
-    limits = (request.duration_ns, request.count)
+    limits = (request.duration_ns, request.count, request.counted_by)
     events = api.open_recordings(
         request.read, request.filters, progress.warn, request.options.private_data, *limits
     )

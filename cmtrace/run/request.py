@@ -30,6 +30,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     #: What follows `--`.
     command: tuple[str, ...] = ()
 
+    #: If the view only counts the healthy events of recordings, the fields that it counts them by.
+    counted_by: tuple[str, ...] | None = None
+
     duration_ns: int | None = None
     count: int | None = None
     interval_ns: int | None = None
@@ -61,7 +64,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         """Unless --count or one of the fields needs the events one by one."""
         counting = Counting(tuple(fields), timing, max_ports=max_ports, labelling=labelling)
         if COUNTABLE.issuperset(counting.fields + labelling.fields) and not self.count:
-            return self.with_options(counting=counting)
+            counted_by = None if timing else counting.fields
+            return self.with_options(counting=counting).but(counted_by=counted_by)
         return self
 
     def for_people(self) -> "Request":

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from cmtrace.events import KINDS, Lost
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from cmtrace.session.live import Live
 
 _BANNER_WIDTH = 80 - len("cmtrace: ")
+_COUNT = attrgetter("count")
 _HEALTH_S = 10
 _PENDING_NAMED = 3
 _QUIET_S, _REDRAW_S = 1, 0.2
@@ -154,7 +156,7 @@ class Progress:
     @contextmanager
     def step(self, batch: Batch, fraction: Callable[[], float | None]) -> Iterator[None]:
         """Keeps the line out of the way of what the block prints."""
-        self._events += len(batch.events)
+        self._events += sum(map(_COUNT, batch.events))
         if Lost in map(type, batch.events):
             self._lost += sum(event.count for event in batch.events if type(event) is Lost)
         was_drawn = self._drawn

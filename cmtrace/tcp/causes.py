@@ -320,7 +320,7 @@ def rule_for(outcome: Outcome) -> Rule | None:
 
 
 def _sentence(rule: Rule, case: Case) -> str:
-    with suppress(KeyError):  # its section was torn: see Sections.well_formed
+    with suppress(KeyError):  # its section was torn: see Sections.sound_length
         if rule.sentence and case.outcome.is_of_connection and rule in _OF_DROPS:
             return f"{stalls.symptom(case)}: {rule.sentence(case)}"
         if rule.sentence:

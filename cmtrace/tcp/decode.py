@@ -2,11 +2,11 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from cmtrace.drops import UNTOLD
-from cmtrace.events import TYPES, Event, Socket, format_time, make
+from cmtrace.events import TYPES, Event, Socket, make, stretch_of_time
 from cmtrace.loader.btf import Btf, unpacker
 from cmtrace.model.addresses import address_text
 from cmtrace.model.memo import Memo
@@ -16,7 +16,7 @@ from cmtrace.tcp import causes
 from cmtrace.tcp.case import Case, Peer
 from cmtrace.tcp.inquiry import Inquiry
 from cmtrace.tcp.outcome import Outcome, OutcomeNames
-from cmtrace.tcp.sections import Sections
+from cmtrace.tcp.sections import Copier, Sections
 
 #: The field that a record's `elapsed_ns` is, for each kind of event that has one.
 _ELAPSED = {
@@ -26,6 +26,7 @@ _ELAPSED = {
     "state": "elapsed_ns",
     "stall": "stalled_ns",
 }
+_FLOW_BYTES = 6
 _HEAD = ["time_ns", "conn", "flow", "elapsed_ns", "id.owner:id.outcome.new_state"]
 _HEAD += ["id.outcome.port", "id.tuple.laddr:id.tuple.netns", "id.tuple.lport", "id.tuple.rport"]
 
@@ -36,7 +37,7 @@ class _Pattern(NamedTuple):
     #: Gives a new event that has those fields.
     copy: Callable[[], Event]
     elapsed_field: str
-    fill: Callable[[Event, bytes], None]
+    copiers: Mapping[int, Copier]
     #: Set if the event needs a sentence.
     outcome: Outcome | None
     rule: causes.Rule | None
@@ -65,22 +66,26 @@ class TcpDecoder:
         patterns, addresses, offset_ns = self._patterns, self._addresses, self._clock.offset_ns
         read_head, head_bytes = self._read_head, self.head_bytes
         events = []
+        start_ns = end_ns = 0
         for record in records:
             time_ns, conn, flow, elapsed_ns, pattern, port, where, lport, rport = read_head(record)
-            copy, elapsed_field, fill, outcome, _ = patterns[pattern]
+            if not start_ns <= time_ns < end_ns:
+                prefix, second_ns, start_ns, end_ns = stretch_of_time(time_ns, offset_ns)
+            copy, elapsed_field, copiers, outcome, _ = patterns[pattern]
             event = copy()
-            event.time = format_time(time_ns + offset_ns)
+            event.time = f"{prefix}{time_ns - second_ns}Z"
             event.conn = conn or None
             event.netns, event.laddr, event.raddr = addresses[where]
             event.port = port or None
             event.lport = lport or None
             event.rport = rport or None
             if flow:
-                event.flow = f"{flow:012x}"
+                event.flow = flow.to_bytes(_FLOW_BYTES, "big").hex()
             if elapsed_ns:
                 setattr(event, elapsed_field, elapsed_ns)
-            if len(record) > head_bytes:
-                fill(event, self._sections.well_formed(record) if outcome else record)
+            at, end = head_bytes, self._sections.sound_length(record) if outcome else len(record)
+            while at < end:
+                at = copiers[record[at]](event, record, at)
             if not (outcome and explain) or self.explain(event, record):
                 events.append(event)
         return events
@@ -121,8 +126,8 @@ class TcpDecoder:
         troubled = outcome.has("failed") or (outcome.kind != "message" and outcome.has("retried"))
         troubled |= outcome.has("lossy") or outcome.kind == "stall"
         copy = event.__copy__  # type: ignore[attr-defined]
-        elapsed_field, fill = _ELAPSED.get(outcome.kind, ""), self._sections.filler(type(event))
-        return _Pattern(copy, elapsed_field, fill, outcome if troubled else None, rule)
+        elapsed_field, copiers = _ELAPSED.get(outcome.kind, ""), self._sections.copiers[type(event)]
+        return _Pattern(copy, elapsed_field, copiers, outcome if troubled else None, rule)
 
 
 def _own_fields(outcome: Outcome) -> dict[str, object]:

@@ -14,13 +14,9 @@ from cmtrace.model.addresses import address_text
 from cmtrace.model.memo import Memo
 from cmtrace.model.text import decode_name
 
-#: Sets attributes of an object from the section that starts at this offset of a record.
-Copier = Callable[[Any, bytes, int], None]
+#: Sets attributes of an object from the section at this offset of a record, and gives its end.
+Copier = Callable[[Any, bytes, int], int]
 Converter = Callable[[Any], object]
-
-
-def _known(number: int) -> int | None:
-    return number if number >= 0 else None
 
 
 class Sections:
@@ -32,89 +28,82 @@ class Sections:
         self.head_bytes: int = types.struct("record").sections.offset
         self._read_head = unpacker(types.struct("section_head"), "type", "length").unpack_from
         self._skip = ctypes.sizeof(types.struct("section_head"))
-        self._least_bytes = {
-            number: self._skip + ctypes.sizeof(types.struct(name))
+        self._lengths = {
+            number: self._skip + -(-ctypes.sizeof(types.struct(name)) // 8) * 8
             for number, name in self._names.items()
         }
         self._whole = Memo(self._copier)
-        self._fillers = Memo(self._filler_of_kind)
+        #: By kind of event, and then by a section's number, which is its first byte. Each sets the
+        #: fields for which the section has a member of that name.
+        self.copiers: Mapping[type[Event], Mapping[int, Copier]] = Memo(self._copiers_to)
 
-    def filler(self, kind: type[Event]) -> Callable[[Event, bytes], None]:
-        """It sets each field of an event for which its record has a member of that name."""
-        return self._fillers[kind]
-
-    def well_formed(self, record: bytes) -> bytes:
+    def sound_length(self, record: bytes) -> int:
         """Without any torn sections. A connect copies those of a drop without a lock, while another
         CPU may be writing the next drop's."""
-        return record[: max((end for _, _, end in self._each(record)), default=self.head_bytes)]
+        return self.head_bytes + sum(self._lengths[number] for number, _ in self._each(record))
 
     def read(self, record: bytes) -> dict[str, Any]:
         """Each section by its name, with its members as attributes."""
         found = {}
-        for name, start, _ in self._each(record):
-            found[name] = SimpleNamespace()
-            self._whole[name](found[name], record, start)
+        for number, at in self._each(record):
+            section = found[self._names[number]] = SimpleNamespace()
+            self._whole[number](section, record, at)
         return found
 
-    def _each(self, record: bytes) -> Iterator[tuple[str, int, int]]:
-        """The name of each section, the start of its struct, and its end."""
+    def _each(self, record: bytes) -> Iterator[tuple[int, int]]:
+        """The number and offset of each section."""
         at = self.head_bytes
         while at + self._skip <= len(record):
             number, length = self._read_head(record, at)
-            if not self._least_bytes.get(number, length + 1) <= length <= len(record) - at:
+            if length != self._lengths.get(number) or at + length > len(record):
                 return
-            yield self._names[number], at + self._skip, at + length
+            yield number, at
             at += length
 
-    def _filler_of_kind(self, kind: type[Event]) -> Callable[[Event, bytes], None]:
+    def _copiers_to(self, kind: type[Event]) -> Mapping[int, Copier]:
         # The head gives the fields that every event has had from the first, such as `port`.
         fields = set(kind.__struct_fields__) - set(Event.__match_args__)
-        copiers = Memo(partial(self._copier_to_event, fields))
-        read_head, head_bytes, skip = self._read_head, self.head_bytes, self._skip
-
-        def fill(event: Event, record: bytes) -> None:
-            at = head_bytes
-            while at < len(record):
-                number, length = read_head(record, at)
-                copiers[number](event, record, at + skip)
-                at += length
-
-        return fill
+        return Memo(partial(self._copier_to_event, fields))
 
     def _copier_to_event(self, fields: Collection[str], number: int) -> Copier:
-        name = self._names[number]
-        return self._copier_of_phases() if name == "phases" else self._copier(name, fields)
+        is_phases = self._names[number] == "phases"
+        return self._copier_of_phases(number) if is_phases else self._copier(number, fields)
 
-    def _copier(self, name: str, only: Collection[str] | None = None) -> Copier:
-        ctype = self._types.struct(name)
+    def _copier(self, number: int, only: Collection[str] | None = None) -> Copier:
+        ctype = self._types.struct(self._names[number])
         members = {member: t for member, t in ctype._fields_ if only is None or member in only}
-        converters = {m: convert for m, t in members.items() if (convert := self._converter(t))}
+        scope: dict[str, Any] = {"unpack": unpacker(ctype, *members).unpack_from}
         # The function is written out, as dataclasses does it. A loop over setattr() makes a close
         # a fifth dearer to print.
-        steps = [f"[{', '.join(f'to.{member}' for member in members)}] = unpack(record, at)"]
-        steps += [f"to.{member} = convert_{member}(to.{member})" for member in converters]
-        scope: dict[str, Any] = {f"convert_{m}": convert for m, convert in converters.items()}
-        scope["unpack"] = unpacker(ctype, *members).unpack_from
-        exec(f"def copy(to, record, at): {'; '.join(steps)}", scope)
+        targets = ", ".join(f"to.{member}" for member in members)
+        steps = [f"[{targets}] = unpack(record, at + {self._skip})"]
+        for member, member_type in members.items():
+            if convert := self._converter(member_type):
+                scope[f"convert_{member}"] = convert
+                steps.append(f"to.{member} = convert_{member}(to.{member})")
+            elif not issubclass(member_type, ctypes.Array) and member_type(-1).value < 0:
+                steps.append(f"if to.{member} < 0: to.{member} = None")
+        steps.append(f"return at + {self._lengths[number]}")
+        exec("\n    ".join(["def copy(to, record, at):", *steps]), scope)
         copy: Copier = scope["copy"]
         return copy
 
     def _converter(self, ctype: CType) -> Converter | None:
         if issubclass(ctype, ctypes.Structure):
             return self._converters[ctype.__name__]
-        if issubclass(ctype, ctypes.Array):
-            return decode_name if ctypes.sizeof(ctype._type_) == 1 else None
-        return _known if ctype(-1).value < 0 else None
+        is_text = issubclass(ctype, ctypes.Array) and ctypes.sizeof(ctype._type_) == 1
+        return decode_name if is_text else None
 
-    def _copier_of_phases(self) -> Copier:
+    def _copier_of_phases(self, number: int) -> Copier:
         count = len(self._types.struct("phases")().ns)
-        names = [self._types.names("phase")[number].lower() for number in range(count)]
-        unpack = struct.Struct(f"{count}q").unpack_from
+        names = [self._types.names("phase")[phase].lower() for phase in range(count)]
+        unpack, length = struct.Struct(f"{self._skip}x{count}q").unpack_from, self._lengths[number]
 
-        def copy(event: Event, record: bytes, offset: int) -> None:
-            spent = zip(names, unpack(record, offset), strict=True)
+        def copy(event: Event, record: bytes, at: int) -> int:
+            spent = zip(names, unpack(record, at), strict=True)
             event.phases_ns = phases = {name: ns for name, ns in spent if ns >= 0}
             event.setup_ns = phases.pop("setup", None)
             event.runqueue_ns = phases.pop("runqueue", None)
+            return at + length
 
         return copy

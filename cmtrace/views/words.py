@@ -66,10 +66,11 @@ def _accept(event: Accept) -> str:
 
 
 def _close(event: Close) -> str:
-    lasted = "" if event.duration_ns is None else " " + duration(event.duration_ns)
-    words = f"{event.closed_by or 'closed'}{lasted}"
-    if event.bytes_sent is not None and event.bytes_received is not None:
-        words = f"{words} tx {_AMOUNTS[event.bytes_sent]} rx {_AMOUNTS[event.bytes_received]}"
+    words, sent, received = event.closed_by or "closed", event.bytes_sent, event.bytes_received
+    if event.duration_ns is not None:
+        words = f"{words} {duration(event.duration_ns)}"
+    if sent is not None and received is not None:
+        words = f"{words} tx {_AMOUNTS[sent]} rx {_AMOUNTS[received]}"
     if event.retransmits:
         words = f"{words}, {plural(event.retransmits, 'retransmit')}"
     return f"{words} {event.cause}" if event.cause else words
