@@ -10,6 +10,7 @@ from cmtrace.host.namespaces import CLONE_NEWNET
 from cmtrace.host.syscalls import libc
 
 PORT = 15432
+_CLONE_NEWNS = 0x20000
 LOAD_CPU, TRACER_CPU = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 
 
@@ -21,6 +22,14 @@ def isolate() -> None:
     # Sockets left in TIME_WAIT would make each round slower than the one before.
     Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")
     os.sched_setaffinity(0, {LOAD_CPU})
+
+
+def mount_debugfs() -> None:
+    """The peers need it. Only this process and its children see it."""
+    if libc.unshare(_CLONE_NEWNS):
+        raise SystemExit("the benchmarks need root")
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+    subprocess.run(["mount", "-t", "debugfs", "none", "/sys/kernel/debug"], check=False)
 
 
 def translate() -> None:

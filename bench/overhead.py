@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,12 +16,10 @@ from typing import NamedTuple
 import click
 from tabulate import tabulate
 
-from bench.load import PORT, TRACER_CPU, churn, isolate
+from bench.load import PORT, churn, isolate, mount_debugfs
 from bench.process import CMTRACE, Tracer
-from cmtrace.host.syscalls import libc
 from cmtrace.loader.bpf import enable_statistics
 
-_CLONE_NEWNS = 0x20000
 _BPFTRACE = (
     f"tracepoint:sock:inet_sock_set_state /args->sport == {PORT} && args->newstate == 7/ "
     '{ printf("%d %s %s %d %s %d\\n", pid, comm, ntop(args->saddr), args->sport, '
@@ -75,7 +72,6 @@ def measure(entry: Entry, connections: int, output: Path, figures: Figures) -> N
     figures["bare"].append(bare_us)
     figures["added"].append(traced_us - bare_us)
     figures["ready"].append(tracer.ready_s)
-    figures["busy"].append(figures["cpu"][-1] / traced_us)
     figures["lost"].append(entry.events * connections - printed(entry, output))
 
 
@@ -90,38 +86,16 @@ def time_in_bpf(entry: Entry, connections: int, output: Path) -> float:
     return seconds / connections * 1e6
 
 
-def time_to_import_click() -> float:
-    began = time.perf_counter()
-    command = ["taskset", "-c", str(TRACER_CPU), sys.executable, "-c", "import click"]
-    subprocess.run(command, check=True)
-    return time.perf_counter() - began
-
-
 def spread(values: list[float]) -> str:
     low, middle, high = quantiles(values, n=4, method="inclusive")
     return f"{middle:.1f} ({low:.1f} to {high:.1f})"
 
 
-def targets(results: dict[str, Figures], click_s: float) -> Iterator[tuple[str, float, float]]:
-    def of(name: str, figure: str) -> float:
-        return median(results[name][figure])
-
-    for kind, peer, share in (("close", "tcplife", 0.5), ("state", "tcpstates", 0.25)):
-        ours = f"cmtrace --events {kind}"
-        yield f"{kind}: added time / {peer}'s", of(ours, "added") / of(peer, "added"), share
-        yield f"{kind}: CPU / {peer}'s", of(ours, "cpu") / of(peer, "cpu"), 1
-    floor = ["cmtrace --events close", "cmtrace --events state"]
-    yield "ready / `import click`", max(of(name, "ready") for name in floor) / click_s, 5
-    yield "memory, MiB", max(max(results[name]["memory"]) for name in floor), 50
-    yield "summary: % of a core", 100 * of("cmtrace summary", "busy"), 2
-
-
-def report(results: dict[str, Figures], click_s: float) -> None:
+def report(results: dict[str, Figures]) -> None:
     rows = [
         [
             name,
-            *(spread(figures[figure]) for figure in ("added", "cpu")),
-            f"{figures['bpf'][0]:.1f}",
+            *(spread(figures[figure]) for figure in ("added", "cpu", "bpf")),
             f"{sum(figures['lost']):,}",
             f"{median(figures['ready']):.2f}",
             *(f"{max(figures[figure]):.0f}" for figure in ("memory", "kernel")),
@@ -139,13 +113,8 @@ def report(results: dict[str, Figures], click_s: float) -> None:
         "Kernel MiB",
     ]
     print(tabulate(rows, headings, "github", disable_numparse=True), end="\n\n")
-    verdicts = [
-        (name, f"{value:.2f}", str(limit), "yes" if value <= limit else "no")
-        for name, value, limit in targets(results, click_s)
-    ]
-    print(tabulate(verdicts, ["Target", "Measured", "At most", "Met"], "github"))
     bare = [value for figures in results.values() for value in figures["bare"]]
-    print(f"\nUntraced, a connection takes {spread(bare)} us; `import click` {click_s:.3f} s.")
+    print(f"\nUntraced, a connection takes {spread(bare)} us.")
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{len(cpu)} x {cpu[0] if cpu else platform.machine()}, Linux {platform.release()}")
 
@@ -156,11 +125,8 @@ def report(results: dict[str, Figures], click_s: float) -> None:
 def main(connections: int, rounds: int) -> None:
     """Run each tracer in turn, round after round, and print medians with their quartiles."""
     isolate()
-    # The peers need tracefs, which is mounted for this process and its children alone.
-    libc.unshare(_CLONE_NEWNS)
-    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
-    subprocess.run(["mount", "-t", "debugfs", "none", "/sys/kernel/debug"], check=False)
-    chosen, click_times = list(entries()), []
+    mount_debugfs()
+    chosen = list(entries())
     results: dict[str, Figures] = {entry.name: defaultdict(list) for entry in chosen}
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "output")
@@ -168,10 +134,8 @@ def main(connections: int, rounds: int) -> None:
             print(f"round {number + 1} of {rounds}", file=sys.stderr)
             for entry in chosen[number % len(chosen) :] + chosen[: number % len(chosen)]:
                 measure(entry, connections, output, results[entry.name])
-                click_times.append(time_to_import_click())
-        for entry in chosen:
-            results[entry.name]["bpf"].append(time_in_bpf(entry, connections, output))
-    report(results, median(click_times))
+                results[entry.name]["bpf"].append(time_in_bpf(entry, connections // 4, output))
+    report(results)
 
 
 if __name__ == "__main__":

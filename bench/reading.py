@@ -6,52 +6,87 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import click
+from tabulate import tabulate
 
 from bench.load import PORT, churn, isolate
 from bench.process import CMTRACE, Tracer
 
+COMMANDS = ("summary --events all", "summary", "why", f"summary --port {PORT}", "--format json")
+#: Release 53e8c64 has no `why`.
+_NEWER = ("why",)
 _EVENTS_IN_CONNECTION = 14
 #: Connections whose events fit the buffer, so that none is lost.
 _BURST = 1000
 
 
-def summarise(path: Path) -> tuple[int, float, float]:
-    """The events that were counted, the seconds, and the peak memory in MiB."""
-    argv = [CMTRACE, "summary", "--read", str(path), "--events", "all", "--format", "csv"]
-    argv += ["--by", "comm,port,ok,cause"]
+def record(paths: dict[str, Path], connections: int) -> None:
+    """Each program records the same connections."""
+    recorders = [
+        Tracer([program, "record", "--port", str(PORT), "-o", str(path)], Path(os.devnull))
+        for program, path in paths.items()
+    ]
+    for _ in range(math.ceil(connections / _BURST)):
+        churn(_BURST)
+        for recorder in recorders:
+            recorder.await_idle()
+    for recorder in recorders:
+        recorder.stop()
+
+
+def count_events(path: Path) -> int:
+    argv = [CMTRACE, "summary", "--read", str(path), "--events=all", "--by=ok", "--format=csv"]
+    rows = subprocess.check_output(argv, text=True).splitlines()[1:]
+    return sum(int(row.rpartition(",")[2]) for row in rows)
+
+
+def read(program: str, command: str, path: Path) -> tuple[float, float]:
+    """The seconds, and the peak memory in MiB."""
+    argv = [program, *command.split(), "--read", str(path)]
     began = time.perf_counter()
-    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as process:
-        rows = process.stdout.read().splitlines()[1:] if process.stdout else []
-        peak_kib = os.wait4(process.pid, 0)[2].ru_maxrss
-    events = sum(int(row.rpartition(",")[2]) for row in rows)
-    return events, time.perf_counter() - began, peak_kib / 1024
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"this failed, or found a problem: {argv}")
+    return time.perf_counter() - began, usage.ru_maxrss / 1024
 
 
 @click.command()
-@click.option("--events", "sizes", default=(10**6, 10**7), multiple=True, show_default=True)
+@click.option("--against", type=click.Path(exists=True, executable=True), help="Another cmtrace.")
+@click.option("--events", default=10**6, show_default=True, help="Ten million take 4 GB.")
+@click.option("--rounds", default=7, show_default=True)
 @click.option("--suffix", default=".jsonl", type=click.Choice([".jsonl", ".jsonl.gz"]))
-def main(sizes: tuple[int, ...], suffix: str) -> None:
-    """Record real connections, and time `summary` on the file. Ten million events take 4 GB."""
+def main(against: str | None, events: int, rounds: int, suffix: str) -> None:
+    """Record real connections, and have the commands read them in turn. Prints medians."""
     isolate()
-    peaks = []
-    for size in sizes:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, f"run{suffix}")
-            argv = [CMTRACE, "record", "--port", str(PORT), "-o", str(path)]
-            recorder = Tracer(argv, Path(os.devnull))
-            for _ in range(math.ceil(size / _EVENTS_IN_CONNECTION / _BURST)):
-                churn(_BURST)
-                recorder.await_idle()
-            recorder.stop()
-            events, seconds, peak = summarise(path)
-            peaks.append(peak)
-            print(
-                f"{events:,} events of {path.stat().st_size / events:.0f} bytes: "
-                f"{events / seconds:,.0f} a second, {peak:.1f} MiB"
-            )
-    print(f"peak memory, last to first: {peaks[-1] / peaks[0]:.2f}")
+    with tempfile.TemporaryDirectory() as folder:
+        programs = filter(None, (CMTRACE, against))
+        paths = {program: Path(folder, f"{n}{suffix}") for n, program in enumerate(programs)}
+        record(paths, events // _EVENTS_IN_CONNECTION)
+        events = count_events(paths[CMTRACE])
+        print(f"{events:,} events of {paths[CMTRACE].stat().st_size / events:.0f} bytes\n")
+        turns = [(p, c) for c in COMMANDS for p in paths if p == CMTRACE or c not in _NEWER]
+        results = [{(p, c): read(p, c, paths[p]) for p, c in turns} for _ in range(rounds)]
+
+    def speed_over(command: str, other: tuple[str, str]) -> float | None:
+        if other not in turns:
+            return None
+        return median(each[other][0] / each[CMTRACE, command][0] for each in results)
+
+    rows = [
+        [
+            f"`{command}`",
+            events / median(each[CMTRACE, command][0] for each in results),
+            max(each[CMTRACE, command][1] for each in results),
+            speed_over(command, (CMTRACE, "summary")),
+            speed_over(command, (against or "", command)),
+        ]
+        for command in COMMANDS
+    ]
+    headings = ["Command", "Events a second", "Peak MiB", "Speed / `summary`'s", "Speed / theirs"]
+    print(tabulate(rows, headings, "github", floatfmt=("", ",.0f", ".0f", ".2f", ".2f")))
 
 
 if __name__ == "__main__":

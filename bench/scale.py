@@ -136,13 +136,13 @@ def terminal() -> Iterator[int]:
 class Running:
     """A view, ready once this is made."""
 
-    def __init__(self, view: str, namespaces: Sequence[int], stack: ExitStack) -> None:
+    def __init__(self, view: Sequence[str], namespaces: Sequence[int], stack: ExitStack) -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._errors, ready = folder / "errors", folder / "ready"
         scope = [f"--netns={inode}" for inode in (_namespace_of(os.getpid()), *namespaces)]
-        screen = stack.enter_context(terminal()) if view == "top" else subprocess.DEVNULL
+        screen = stack.enter_context(terminal()) if "top" in view else subprocess.DEVNULL
         self._process = subprocess.Popen(
-            [CMTRACE, *VIEWS[view], *scope, f"--ready-file={ready}"],
+            [CMTRACE, *view, *scope, f"--ready-file={ready}"],
             stdin=screen,
             stdout=screen,
             stderr=stack.enter_context(self._errors.open("wb")),
@@ -155,13 +155,17 @@ class Running:
         deadline = time.monotonic() + _PATIENCE_S
         while not ready.exists():
             if self._process.poll() is not None or time.monotonic() > deadline:
-                raise SystemExit(f"{view} does not get ready: {self._errors.read_text()}")
+                raise SystemExit(f"{view[0]} does not get ready: {self._errors.read_text()}")
             time.sleep(0.01)
 
     def cpu_s(self) -> float:
         if self._process.poll() is not None:
             raise SystemExit(f"the tracer has ended: {self._errors.read_text()}")
         return cpu_s(self._process.pid)
+
+    def peak_mib(self) -> float:
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) / 1024
 
     def catch_up(self) -> None:
         """Waits for a moment in which it is mostly asleep."""
@@ -211,7 +215,7 @@ def scrape() -> None:
 
 def measure(view: str, scene: Scene, idle_s: float) -> Figures:
     with ExitStack() as stack:
-        tracer = Running(view, scene.namespaces, stack)
+        tracer = Running(VIEWS[view], scene.namespaces, stack)
         started = tracer.cpu_s()
         scene.load()
         time.sleep(scene.lag_s)

@@ -20,7 +20,7 @@ from tabulate import tabulate
 
 from bench.load import isolate
 from bench.process import CMTRACE
-from bench.scale import Running
+from bench.scale import VIEWS, Running
 
 _FIRST_PORT = 20_000
 #: Each process holds both ends of so many connections, which any limit on descriptors allows.
@@ -97,7 +97,7 @@ def by_us(output: Path) -> set[Facts]:
 
 def idle_percent(view: str, seconds: float) -> float:
     with ExitStack() as stack:
-        tracer = Running(view, (), stack)
+        tracer = Running(VIEWS[view], (), stack)
         tracer.catch_up()
         before, began = tracer.cpu_s(), time.monotonic()
         time.sleep(seconds)

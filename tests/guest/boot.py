@@ -91,10 +91,11 @@ def _make_initramfs(system, folder):
     return folder / "initramfs.cpio"
 
 
-def start(system, folder, command, cpus=1, kernel_flags="", cable=None, **popen_options):
+def start(system, folder, command, cpus=1, kernel_flags="", cable=None, more=(), **popen_options):
     """The guest has the prepared checkout in `folder`/project. Its own disk never changes.
 
     It has a network card only with a `cable`: a MAC address, and a socket that carries its frames.
+    `more` are arguments for QEMU.
     """
     variables = shlex.join(f"{name}={value}" for name, value in project.ENVIRONMENT.items())
     init = (_UNDER_SYSTEMD if "systemd" in system.tools.split() else _SECOND_STAGE) + _LAST_STAGE
@@ -105,6 +106,7 @@ def start(system, folder, command, cpus=1, kernel_flags="", cable=None, **popen_
     board, console = _MACHINES[system.machine]
     flags = f"console={console} loglevel=3 panic=-1 {_KERNEL_FLAGS} {kernel_flags}"
     qemu = [f"qemu-system-{system.machine}", *board.split(), "-accel", "tcg", "-nic", "none"]
+    qemu += more
     qemu += ["-smp", str(cpus), "-m", "3G", "-display", "none", "-serial", "stdio", "-no-reboot"]
     qemu += ["-kernel", system.root / f"boot/vmlinuz-{system.release}", "-append", flags]
     qemu += ["-initrd", _make_initramfs(system, folder)]
@@ -128,15 +130,18 @@ def fetch_results(folder):
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--cpus", default=1)
 @click.option("--kernel-flags", default="")
+@click.option("--count-instructions", is_flag=True, help="Each takes a nanosecond of its clock.")
 @click.argument("name", type=click.Choice([n for n, s in systems.SYSTEMS.items() if s.runs_tests]))
 @click.argument("command", nargs=-1, required=True)
-def main(cpus, kernel_flags, name, command):
+def main(cpus, kernel_flags, count_instructions, name, command):
+    more = ["-icount", "shift=0,sleep=off"] * count_instructions
+    command = ["env", *["CMTRACE_COUNTS_INSTRUCTIONS=1"] * count_instructions, *command]
     system = systems.SYSTEMS[name]
     systems.build(system)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         project.prepare(system, folder / "project")
-        start(system, folder, command, cpus, kernel_flags).wait()
+        start(system, folder, command, cpus, kernel_flags, more=more).wait()
         status = fetch_results(folder)
     sys.exit("the guest died" if status is None else status)
 

@@ -34,7 +34,7 @@ exec unshare --root="$root" --wd={PROJECT} "$@"
 
 def copy_to(folder):
     ignored = shutil.ignore_patterns("__pycache__")
-    for name in ("cmtrace", "deploy", "docs", "tests"):
+    for name in ("bench", "cmtrace", "deploy", "docs", "tests"):
         shutil.copytree(REPOSITORY / name, folder / name, ignore=ignored)
     for name in ("README.md", "pyproject.toml"):
         shutil.copy(REPOSITORY / name, folder)
