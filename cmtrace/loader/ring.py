@@ -8,8 +8,8 @@ from itertools import pairwise
 from cmtrace.loader.maps import Map
 
 HEADER_BYTES = 8
-#: Bounds the memory that one batch of events takes.
-BATCH_RECORDS = 1024
+#: The events of a batch are gone through several times, so they should fit the CPU's cache.
+BATCH_RECORDS = 256
 #: A header is the record's bare length once that is complete. Until then it has this bit.
 _BUSY = 1 << 31
 
