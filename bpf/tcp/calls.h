@@ -28,24 +28,26 @@ struct socket_address {
 /* LRU, as a kretprobe that finds no free slot never runs. */
 DEFINE_MAP(calls, LRU_HASH, 1 << 13, struct call_key, struct call);
 
-INLINE void store_call(enum depth depth, struct call call)
+/* For the socket of a thread's last call, if that is still noted as the next begins. */
+INLINE void count_unseen_return(struct sock *sk)
 {
-	struct call_key key = { bpf_get_current_pid_tgid(), depth };
-
-	if (!map_store(calls, &key, &call, BPF_NOEXIST))
-		return;
-
-	/* The thread's last call is still here, so its return went unseen. */
-	struct call *last = map_find(calls, &key);
-
-	if (last && last->sk && as_tcp(last->sk) && in_wanted_netns(last->sk))
+	if (sk && as_tcp(sk) && in_wanted_netns(sk))
 		COUNT(gaps);
-	map_store(calls, &key, &call, BPF_ANY);
 }
 
 INLINE void enter_call(enum depth depth, struct sock *sk, const void *address)
 {
-	store_call(depth, (struct call){ bpf_ktime_get_ns(), sk, address });
+	struct call_key key = { bpf_get_current_pid_tgid(), depth };
+	struct call call = { bpf_ktime_get_ns(), sk, address };
+
+	if (!map_store(calls, &key, &call, BPF_NOEXIST))
+		return;
+
+	struct call *last = map_find(calls, &key);
+
+	if (last)
+		count_unseen_return(last->sk);
+	map_store(calls, &key, &call, BPF_ANY);
 }
 
 INLINE bool leave_call(enum depth depth, struct call *call)
@@ -281,28 +283,35 @@ INLINE void on_accepted(struct record *record, struct sock *sk)
 	report_accept(record, conn, sk, now, since(conn->began_ns, now));
 }
 
-/* It is not timed, as the clock is slow to read. */
+/* By thread, the socket on which it is in accept, or NULL. Few threads accept, and they do so again
+ * and again, so an entry stays: to add and delete one costs far more than to find it. */
+DEFINE_MAP(acceptors, LRU_HASH, 1 << 13, u32, struct sock *);
+
 INLINE void on_accept_entry(int fd)
 {
+	u32 tid = bpf_get_current_pid_tgid();
+	struct sock **accepting = map_find_or_make(acceptors, &tid);
 	struct socket *socket = socket_of_fd(fd);
 
-	store_call(IN_SYSCALL, (struct call){ .sk = READ(socket->sk) });
+	if (!accepting)
+		return;
+	count_unseen_return(*accepting);
+	*accepting = READ(socket->sk);
 }
 
 INLINE void on_accept_return(struct record *record, int result)
 {
-	struct call_key key = { bpf_get_current_pid_tgid(), IN_SYSCALL };
-	struct call call;
+	u32 tid = bpf_get_current_pid_tgid();
+	struct sock **accepting = map_find(acceptors, &tid);
+	struct sock *given = accepting ? *accepting : NULL;
 
-	if (!is_failure(result) || result == -EAGAIN) {
-		map_delete(calls, &key);
-		return;
-	}
-	if (!leave_call(IN_SYSCALL, &call))
+	if (accepting)
+		*accepting = NULL;
+	if (!given || !is_failure(result) || result == -EAGAIN)
 		return;
 
 	/* A listener that is shut down to wake its threads has not failed. */
-	struct sock *sk = call.sk ? as_tcp(call.sk) : NULL;
+	struct sock *sk = as_tcp(given);
 	struct conn *listener = sk && state_of(sk) == TCP_LISTEN ? find_listener_conn(sk) : NULL;
 
 	if (!listener)

@@ -28,14 +28,20 @@ INLINE bool record_wanted(const struct record *record)
 	       ends_wanted(&id->tuple, record->translated.lport ? &record->translated : &id->tuple);
 }
 
+/* So many short records fit in wake_flag()'s margin twice, and one look at the ring serves them all. */
+#define WAKES_ONE_IN 4
+#define SHORT_SECTIONS_BYTES 128
+
 /* A kprobe inside a function is a breakpoint, which x86 treats as an NMI. There the kernel does not
  * wait for the ring's lock, and refuses the record if another CPU holds that. */
 INLINE void submit(struct record *record)
 {
 	u64 length = *(volatile u64 *)&record->length & (ALL_SECTIONS_BYTES - 8);
 	void *ring = MAP(tcp_ring);
+	bool may_wake = length > SHORT_SECTIONS_BYTES || !(scratch_of(record)->submitted++ % WAKES_ONE_IN);
 
-	if (!bpf_ringbuf_output(ring, record, HEAD_BYTES + length, wake_flag(ring)))
+	if (!bpf_ringbuf_output(ring, record, HEAD_BYTES + length,
+				may_wake ? wake_flag(ring) : BPF_RB_NO_WAKEUP))
 		return;
 
 	bool full = bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) + sizeof(*record) >= SETTINGS.ring_bytes;

@@ -25,6 +25,7 @@ struct scratch {
 	struct tuple tuple, other_tuple;
 	u32 slot;
 	u32 outbox_length;
+	u32 submitted;
 	volatile u32 inferred_reason; /* read from here, it is one case to the verifier, not twenty */
 	volatile u32 busy;
 };

@@ -4,7 +4,7 @@ Most of the time of reading goes into making each event. So only a few fields of
 decoded, and the lines of a block that agree in those become one event with a `count`.
 """
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -28,11 +28,12 @@ def allows_skimming(filters: Filters) -> bool:
 
 
 def _row_type(names: Iterable[str]) -> Any:
-    declared = {f.name: f for kind in TYPES.values() for f in msgspec.structs.fields(kind)}
+    bases = {base for kind in TYPES.values() for base in kind.__mro__}
+    declared = ChainMap(*(getattr(base, "__annotations__", {}) for base in bases))
     fields: list[Any] = [("event", Literal[KINDS])]
     for name in dict.fromkeys(name for name in (*names, *_ALWAYS) if name != "event"):
         default = () if name in Event.__match_args__ else (1 if name == "count" else None,)
-        fields.append((name, declared[name].type, *default))
+        fields.append((name, declared[name], *default))
     return msgspec.defstruct("Row", fields, frozen=True, kw_only=True, gc=False)
 
 
