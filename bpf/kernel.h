@@ -16,7 +16,6 @@
 
 #define PF_EXITING 0x00000004
 #define PF_KTHREAD 0x00200000
-#define AF_UNSPEC 0
 #define AF_INET 2
 #define AF_INET6 10
 

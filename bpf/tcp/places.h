@@ -4,7 +4,6 @@
 #include "nat.h"
 #include "scratch.h"
 
-#define LOOPBACK_INDEX 1
 #define DEVICE_BUCKETS 256
 #define LIST_STEPS 8 /* how far along one of the kernel's lists a program looks */
 

@@ -41,11 +41,6 @@ def _mounts() -> dict[str, _Mount]:
     return found
 
 
-def mount_point() -> str | None:
-    """That of cgroup2."""
-    return Tree().point
-
-
 @cache
 def v1_hierarchy() -> int:
     """The number of the tree of cgroup v1 that is read, or 0 if it is not mounted."""

@@ -1,10 +1,8 @@
 """Several views on one run."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 
 from cmtrace.model.batch import Batch, View
-from cmtrace.model.matching import Test
 
 
 class Several(View):
@@ -33,14 +31,3 @@ class Several(View):
         with ExitStack() as stack:
             while self._unfinished:
                 stack.callback(self._unfinished.pop().abandon)
-
-
-class Filtered(Several):
-    """A view of only some of the run's events."""
-
-    def __init__(self, view: View, tests: Sequence[Test]) -> None:
-        super().__init__(view)
-        self._tests = tests
-
-    def add(self, batch: Batch) -> None:
-        super().add(batch.select(self._tests))

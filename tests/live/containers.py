@@ -18,7 +18,7 @@ with_cgroup_v1 = pytest.mark.native if cgroups.v1_hierarchy() else pytest.mark.o
 
 @contextmanager
 def container_cgroup():
-    own = Path(cgroups.mount_point(), f"cmtrace-test-{os.getpid()}")
+    own = Path(cgroups.Tree().point, f"cmtrace-test-{os.getpid()}")
     pod = own / f"kubepods-burstable-pod{POD.replace('-', '_')}.slice"
     leaf = pod / f"cri-containerd-{CONTAINER}.scope"
     leaf.mkdir(parents=True)
@@ -50,7 +50,7 @@ def memory_limit(pid, limit):
     """Turns on a controller for the whole machine, so it is only for a guest. Gives a function that
     counts the OOM killer's victims. The process must have gone by the end."""
     assert IN_GUEST
-    root = Path(cgroups.mount_point())
+    root = Path(cgroups.Tree().point)
     (root / "cgroup.subtree_control").write_text("+memory")
     own = root / f"cmtrace-limit-{pid}"
     own.mkdir()

@@ -54,7 +54,7 @@ def options_of(prometheus, variable):
 
 @pytest.fixture
 def tree(net):
-    made = Cgroups(cgroups.mount_point())
+    made = Cgroups(cgroups.Tree().point)
     yield made
     net.kill_actors()
     made.remove()

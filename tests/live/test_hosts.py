@@ -41,7 +41,7 @@ def test_no_cgroups(net, program):
 @pytest.mark.parametrize("mount", ["own", "hosts"])
 def test_in_a_cgroup_namespace_paths_are_those_of_the_mount(net, program, container_cgroup, mount):
     """The service's cgroup is removed and made again, as at a restart."""
-    top, service = cgroups.mount_point(), container_cgroup / f"service-{mount}"
+    top, service = cgroups.Tree().point, container_cgroup / f"service-{mount}"
     service.mkdir()
     prefix = ["sh", "-c", f'echo $$ > {container_cgroup}/cgroup.procs && exec "$@"', "sh"]
     prefix += ["unshare", "--cgroup"]

@@ -30,7 +30,7 @@ def tree(net, point):
 
 @pytest.fixture
 def v2(net):
-    yield from tree(net, cgroups.mount_point())
+    yield from tree(net, cgroups.Tree().point)
 
 
 @pytest.fixture

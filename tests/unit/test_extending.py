@@ -17,7 +17,7 @@ from cmtrace.model.options import Options
 from cmtrace.session import protocols
 from cmtrace.session.live import Live
 from cmtrace.session.tracer import Tracer
-from cmtrace.views.several import Filtered, Several
+from cmtrace.views.several import Several
 from tests.unit.released.describe import RECORDINGS
 from tests.unit.samples import event
 
@@ -88,14 +88,13 @@ class Log(View):
         self.seen.append("abandon")
 
 
-def test_several_views_share_a_run_and_each_can_have_a_filter():
-    some, every = Log(), Log()
-    views = Several(Filtered(some, [lambda each: not each.ok]), every)
+def test_several_views_share_a_run():
+    first, second = Log(), Log()
+    views = Several(first, second)
     views.add(Batch([event("connect"), event("reject", ok=False)]))
     views.dump()
     views.finish()
-    assert some.seen == ["reject", "dump", "finish"]
-    assert every.seen == ["connect", "reject", "dump", "finish"]
+    assert first.seen == second.seen == ["connect", "reject", "dump", "finish"]
 
 
 def test_a_view_that_fails_to_finish_has_the_later_ones_abandoned():
