@@ -42,6 +42,8 @@ def test_pid_shows_its_threads_and_children_and_no_bystander(net, how, children)
         bystander.begin(loads.churn, 8080, 2003)
         child = net.client.call(dial_from_a_thread_and_a_child, SERVER[4], PORT)
         bystander.result()
+        # A FIN that meets the server's socket as that closes may have to be sent again.
+        eventually(lambda: not net.near.run("ss", "-Htn", "state", "last-ack"), "the last ACKs")
         events = drained(tracer)
     pids = [net.client.pid, child] if children else [net.client.pid]
     assert [(e.pid, e.event) for e in events] == [
