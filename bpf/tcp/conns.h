@@ -1,4 +1,4 @@
-/* What is remembered of each socket, and the records that wait for a later hook to finish them. */
+/* What is remembered of each socket, and the records that start from it. */
 #pragma once
 #include "hindrances.h"
 #include "listeners.h"
@@ -51,9 +51,6 @@ struct conn {
 
 /* Kprobes and raw tracepoints have no socket storage, so the key is the socket's address. */
 DEFINE_MAP(conns, HASH, 1 << 18, struct sock *, struct conn);
-DEFINE_MAP(held, HASH, 1 << 12, struct sock *, struct record);
-/* Python fills it from /proc with the sockets that are older than the tracer. */
-DEFINE_MAP(inode_owners, HASH, 1 << 18, u32, struct owner);
 
 INLINE struct conn *find_conn(struct sock *sk)
 {
@@ -123,78 +120,6 @@ OUT_OF_LINE void delete_conn(struct conn *conn, struct sock *sk)
 	end_attempt(&conn->attempt);
 	if (!map_delete(conns, &sk) && census)
 		add_atomically(entries_of(census, listener), -1);
-}
-
-INLINE void find_preexisting_owner(struct conn *conn)
-{
-	u32 inode = conn->inode;
-	struct owner *owner = map_find(inode_owners, &inode);
-
-	if (owner) {
-		conn->owner = *owner;
-		map_delete(inode_owners, &inode);
-	}
-}
-
-INLINE bool waits_for_accept(struct sock *sk)
-{
-	return role_of(sk) == ROLE_SERVER && !inode_of(sk) && !has_flag(sk, SOCK_DEAD);
-}
-
-/* Whether a connection that has no entry should get one, by its tuple, its past and its owner. */
-OUT_OF_LINE bool adoptable(struct sock *sk, bool accepting)
-{
-	struct tuple tuple;
-
-	read_tuple(&tuple, sk);
-	if (!tuple_wanted(&tuple))
-		return false;
-
-	u32 inode = inode_of(sk);
-	struct owner *owner = map_find(inode_owners, &inode);
-
-	if (last_refused_ns(sk, owner))
-		return false;
-	if (accepting || waits_for_accept(sk)) /* its owner is still to come */
-		return true;
-	return owner ? !owner_hides(owner, tuple.netns) : ownerless_wanted(tuple.netns);
-}
-
-OUT_OF_LINE struct conn *new_adopted_conn(struct sock *sk, int state)
-{
-	bool listener = state == TCP_LISTEN;
-	struct conn *conn = new_conn(sk, listener ? ROLE_SERVER : role_of(sk), listener, 0);
-
-	if (!conn)
-		return NULL;
-	read_tuple(&conn->tuple, sk);
-	conn->has_tuple = true;
-	conn->opened = state != TCP_SYN_SENT && state != TCP_SYN_RECV;
-	conn->inode = inode_of(sk);
-	find_preexisting_owner(conn);
-	if (waits_for_accept(sk))
-		listener_owner(&conn->owner, &conn->tuple);
-	return conn;
-}
-
-/* Makes an entry for a socket whose birth was not seen, unless the filters hide it. `state` is the
- * state that it is in, and `accepting` says that the running task is about to own it. */
-INLINE struct conn *adopt_socket(struct sock *sk, int state, bool accepting)
-{
-	/* Each hidden connection comes here, so the cheapest test goes first. */
-	if (state != TCP_LISTEN && (hidden_by_ports(sk) || !adoptable(sk, accepting)))
-		return NULL;
-	return new_adopted_conn(sk, state);
-}
-
-INLINE struct conn *adopt(struct sock *sk, int state)
-{
-	return adopt_socket(sk, state, false);
-}
-
-INLINE struct conn *find_listener_conn(struct sock *sk)
-{
-	return find_conn(sk) ?: adopt(sk, TCP_LISTEN);
 }
 
 INLINE void add_far_side(struct record *record, const struct conn *conn)
@@ -272,86 +197,6 @@ INLINE void complete_tuple(struct record *record, struct conn *conn, struct sock
 		emit_first_state(record, conn);
 }
 
-/* Keeps a record until release() finishes it. Gives false if there is no room. */
-INLINE bool hold(struct record *record, struct conn *conn, struct sock *sk)
-{
-	conn->holding = !map_store(held, &sk, record, BPF_ANY);
-	if (!conn->holding)
-		COUNT_FULL(CALLS);
-	return conn->holding;
-}
-
-/* LISTEN is set before the port is claimed, so only now is the outcome known. */
-INLINE void finish_listen(struct record *record, struct conn *conn, struct sock *sk)
-{
-	bool was_unbound = !conn->tuple.lport;
-
-	/* The kernel sets this flag as it hashes a listener. */
-	conn->opened = has_flag(sk, KERNEL_ENUM(sock_flags, SOCK_RCU_FREE));
-	if (!conn->opened) {
-		record->id.outcome.evidence |=
-			EVIDENCE(FAILED) | EVIDENCE(AT_ONCE) | EVIDENCE(PORT_SOUGHT);
-		record->length = 0; /* it has no backlog */
-		if (was_unbound)
-			record->id.outcome.evidence |= EVIDENCE(NO_PORT);
-	} else if (was_unbound) {
-		read_tuple(&conn->tuple, sk);
-		record->id.tuple = conn->tuple;
-		register_listener(sk, conn->inode, record);
-	}
-	emit(record);
-	if (conn->opened)
-		emit_state(record, conn, TCP_CLOSE, TCP_LISTEN, record->time_ns, 0);
-}
-
-SUBPROGRAM int release_held(u32 slot, u64 sk_address, u64 returned_ns, int error)
-{
-	struct scratch *scratch = map_find(scratches, &slot);
-	struct sock *sk = (struct sock *)sk_address;
-	struct conn *conn = find_conn(sk);
-	struct record *entry = map_find(held, &sk);
-
-	if (is_null(scratch) || is_null(conn) || !entry || !conn || !scratch)
-		return 0;
-
-	struct record *record = &scratch->record;
-	struct outcome *outcome = &record->id.outcome;
-
-	copy_record(record, entry);
-	if (map_delete(held, &sk)) /* a program on another CPU was quicker */
-		return 0;
-	conn->holding = false;
-	add_far_side(record, conn);
-	if (outcome->kind == KIND_LISTEN) {
-		outcome->error = error;
-		finish_listen(record, conn, sk);
-	} else {
-		if (outcome->evidence & EVIDENCE(AT_ONCE))
-			outcome->error = error;
-		finish_setup(record, sk, outcome->evidence & EVIDENCE(AT_ONCE) ? 0 : returned_ns);
-		emit(record);
-	}
-	return 0;
-}
-
-/* Reports the held record, once, whichever hook comes first. `returned_ns` and `error` are those of
- * the call, or 0 if this is not its return. */
-INLINE void release(struct record *record, struct conn *conn, struct sock *sk, u64 returned_ns,
-		    int error)
-{
-	if (conn->holding)
-		release_held(slot_of(record), (u64)sk, returned_ns, error);
-}
-
-/* For the listens that no hook came to finish. Python asks for all that is held when it stops. */
-INLINE void on_release_request(struct record *record, struct sock *sk, bool stopping)
-{
-	struct conn *conn = find_conn(sk);
-
-	if (conn && (stopping || (state_of(sk) == TCP_LISTEN && READ(sk->__sk_common.skc_node.pprev))))
-		release(record, conn, sk, 0, 0);
-}
-
 /* A kernel can skip a program without counting it. That shows at the next sight of the socket. */
 INLINE bool count_gap(const struct conn *conn, int state)
 {
@@ -390,18 +235,3 @@ INLINE struct conn *find_own_conn(struct sock *sk, int state)
 	delete_conn(conn, sk);
 	return NULL;
 }
-
-INLINE void on_destroy(struct sock *sk)
-{
-	struct conn *conn = find_conn(sk);
-
-	if (conn && conn->holding)
-		WITH_RECORD(release(record, conn, sk, 0, 0));
-	if (conn)
-		forget_conn(conn, sk);
-	forget_refusal(sk);
-	forget_setup(sk);
-}
-
-ON_TRACEPOINT(tcp_destroy_sock, on_destroy(PTR(0)))
-ON_REQUEST(release, WITH_RECORD(on_release_request(record, PTR(0), ARG(1))))

@@ -2,6 +2,7 @@
 #pragma once
 #include "evidence.h"
 #include "fallbacks.h"
+#include "held.h"
 #include "peers.h"
 
 /* The ports from which the kernel chooses: net.ipv4.ip_local_port_range. */

@@ -4,7 +4,7 @@
  * iterator each go through this whole table for one namespace. This serves them all in one pass.
  * It takes no lock, so a socket that opens or closes meanwhile may be missed. */
 #pragma once
-#include "conns.h"
+#include "adoption.h"
 
 #define BUCKETS_AT_ONCE 64
 /* Without subprograms the verifier goes through the whole of each step. */
