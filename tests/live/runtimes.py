@@ -4,6 +4,7 @@ is written in memory. So they use their usual paths, and leave nothing on this m
 import os
 import shutil
 import subprocess
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -78,11 +79,18 @@ class Host:
         command = ["--rootfs", ROOTFS, "/bin/sh", "-c", script]
         return self.run("podman", "run", *common, *options, *command, prefix=prefix)
 
+    @contextmanager
     def ctr(self, name, script, *options):
+        """The container runs its script, and stays until the block ends."""
         common = ["--rm", "--cgroup", f"{self.cgroup}/default/{name}", "--env", "PATH=/bin"]
-        return self.run(
-            "ctr", "run", *common, *options, "--rootfs", ROOTFS, name, "sh", "-c", script
-        )
+        command = ["--rootfs", ROOTFS, name, "sh", "-c", f"{script} && echo done && read -r _"]
+        argv = [*self.prefix, "ctr", "run", *common, *options, *command]
+        with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
+            try:
+                assert client.stdout.readline() == b"done\n"
+                yield
+            finally:
+                client.communicate(b"\n", PATIENCE_S)
 
     def start_daemon(self, argv, socket):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

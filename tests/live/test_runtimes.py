@@ -144,8 +144,12 @@ def test_containerd(host, start):
     cri = {"container-type": "container", "container-name": "cmtrace-cri"}
     cri |= {"sandbox-name": "web-7d4b9", "sandbox-namespace": "shop"}
     annotations = [f"--annotation=io.kubernetes.cri.{key}={cri[key]}" for key in cri]
-    for name, options in (("cmtrace-ctr", []), ("unwanted", []), ("c0ffee12" * 8, annotations)):
-        host.ctr(name, knock(), *options)
+    # A container's names go with its bundle, and a tracer on a busy machine may be late.
+    with host.ctr("cmtrace-ctr", knock()), host.ctr("unwanted", knock()):
+        tracer.saying('"cmtrace-ctr"')
+        with host.ctr("c0ffee12" * 8, knock(), *annotations):
+            tracer.saying('"cmtrace-cri"')
+            of_pod.saying('"cmtrace-cri"')
     assert seen(tracer.rows(), "container", "container_name", "pod", "pod_namespace") == [
         ("cmtrace-ctr", "cmtrace-ctr", None, None),
         ("c0ffee12" * 8, "cmtrace-cri", "web-7d4b9", "shop"),
