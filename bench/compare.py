@@ -46,7 +46,7 @@ def in_each_order(argvs: list[list[str]], connections: int, folder: Path) -> lis
     for order in permutations(range(len(argvs))):
         measured = measure([argvs[index] for index in order], connections, folder)
         for index, figures in zip(order, measured, strict=True):
-            totals[index] = [*map(add, totals[index], figures)]
+            totals[index] = [*map(add, totals[index], figures, strict=True)]
     return totals
 
 

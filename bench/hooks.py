@@ -12,8 +12,7 @@ from tabulate import tabulate
 import cmtrace
 from bench.load import PORT, churn, isolate
 from cmtrace.loader.bpf import enable_statistics
-
-KINDS = ("fentry", "kprobe", "syscall", "tracepoint")
+from cmtrace.model.options import HOOKS
 
 
 def instructions(connections: int) -> float:
@@ -46,7 +45,7 @@ def main(connections: int) -> None:
         raise SystemExit(__doc__)
     isolate()
     churn(connections)  # the first ones fill caches
-    rows = [[f"`{kind}`", *measure(kind, connections)] for kind in KINDS]
+    rows = [[f"`{kind}`", *measure(kind, connections)] for kind in HOOKS if kind != "auto"]
     headings = ["Hooks", "Runs", "Instructions in the programs", "Instructions added"]
     print(tabulate(rows, headings, "github", floatfmt=("", ".1f", ",.0f", ",.0f")))
     print(f"\nUntraced, {instructions(connections):,.0f} instructions. Linux {os.uname().release}")

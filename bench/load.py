@@ -6,18 +6,20 @@ import subprocess
 import time
 from pathlib import Path
 
-from cmtrace.host.namespaces import CLONE_NEWNET
-from cmtrace.host.syscalls import libc
-
 PORT = 15432
-_CLONE_NEWNS = 0x20000
 LOAD_CPU, TRACER_CPU = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+
+
+def _unshare(kind: int) -> None:
+    try:
+        os.unshare(kind)
+    except PermissionError:
+        raise SystemExit("the benchmarks need root") from None
 
 
 def isolate() -> None:
     """Moves this process to a new namespace, and to a CPU that the tracers keep off."""
-    if libc.unshare(CLONE_NEWNET):
-        raise SystemExit("the benchmarks need root")
+    _unshare(os.CLONE_NEWNET)
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     # Sockets left in TIME_WAIT would make each round slower than the one before.
     Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")
@@ -26,8 +28,7 @@ def isolate() -> None:
 
 def mount_debugfs() -> None:
     """The peers need it. Only this process and its children see it."""
-    if libc.unshare(_CLONE_NEWNS):
-        raise SystemExit("the benchmarks need root")
+    _unshare(os.CLONE_NEWNS)
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     subprocess.run(["mount", "-t", "debugfs", "none", "/sys/kernel/debug"], check=False)
 

@@ -26,6 +26,14 @@ def cpu_s(pid: int) -> float:
     return time.clock_gettime(clock.value)
 
 
+def memory_mib(pid: int, field: str = "VmHWM") -> float:
+    return _sum(field, Path(f"/proc/{pid}/status").read_text()) / 1024
+
+
+def _sum(field: str, text: str) -> int:
+    return sum(map(int, re.findall(rf"^{field}:\s+(\d+)", text, re.MULTILINE)))
+
+
 class Tracer:
     """Running and ready once this is made: each of them waits in epoll when it is."""
 
@@ -45,14 +53,14 @@ class Tracer:
         self._cpu_when_ready_s = self._cpu_s()
 
     def memory_mib(self, field: str = "VmHWM") -> float:
-        return self._sum(field, (self._proc / "status").read_text()) / 1024
+        return memory_mib(self._process.pid, field)
 
     def kernel_memory_mib(self) -> float:
-        return self._sum("memlock", self.descriptors()) / 2**20
+        return _sum("memlock", self.descriptors()) / 2**20
 
     def bpf_time_s(self) -> float:
         """The kernel counts it only while BPF statistics are on."""
-        return self._sum("run_time_ns", self.descriptors()) / 1e9
+        return _sum("run_time_ns", self.descriptors()) / 1e9
 
     def missed_runs(self) -> int:
         """By cmtrace's own warnings."""
@@ -91,7 +99,3 @@ class Tracer:
             if "memlock" in text and (number := re.search(r"(prog|map)_id:\s+\d+", text)):
                 texts[number[0]] = text
         return "".join(texts.values())
-
-    @staticmethod
-    def _sum(field: str, text: str) -> int:
-        return sum(map(int, re.findall(rf"^{field}:\s+(\d+)", text, re.MULTILINE)))

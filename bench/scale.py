@@ -25,9 +25,7 @@ import click
 from tabulate import tabulate
 
 from bench.load import TRACER_CPU, isolate
-from bench.process import CMTRACE, cpu_s
-from cmtrace.host.namespaces import CLONE_NEWNET
-from cmtrace.host.syscalls import libc
+from bench.process import CMTRACE, cpu_s, memory_mib
 
 _METRICS = "127.0.0.1:9747"
 VIEWS = {
@@ -83,8 +81,7 @@ def idle_namespaces(count: int) -> Iterator[Scene]:
     """Each has a listener, held by a process that ends when its input closes."""
 
     def listen_in_a_new_namespace() -> None:
-        if libc.unshare(CLONE_NEWNET):
-            raise OSError("cannot make a namespace")
+        os.unshare(os.CLONE_NEWNET)
         os.set_inheritable(socket.create_server(("", _FIRST_PORT)).detach(), True)
 
     with ExitStack() as stack:
@@ -164,8 +161,7 @@ class Running:
         return cpu_s(self._process.pid)
 
     def peak_mib(self) -> float:
-        status = Path(f"/proc/{self._process.pid}/status").read_text()
-        return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) / 1024
+        return memory_mib(self._process.pid)
 
     def catch_up(self) -> None:
         """Waits for a moment in which it is mostly asleep."""

@@ -50,7 +50,9 @@ def open_sockets(count: int) -> Iterator[None]:
         for port, made in enumerate(range(0, count // 2, _CONNECTIONS_EACH), _FIRST_PORT):
             ours, theirs = multiprocessing.Pipe()
             share = min(_CONNECTIONS_EACH, count // 2 - made)
-            holder = multiprocessing.Process(target=_hold, args=(port, share, theirs))
+            holder = multiprocessing.get_context("fork").Process(
+                target=_hold, args=(port, share, theirs)
+            )
             holder.start()
             stack.callback(holder.join)
             stack.callback(holder.kill)

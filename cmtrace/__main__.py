@@ -2,12 +2,12 @@
 
 import signal
 
+lazy from cmtrace import cli
+
 
 def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    from cmtrace import cli
-
     cli.main(prog_name="cmtrace")
 
 

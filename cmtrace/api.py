@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from typing import Protocol, Self, Unpack
 
 from cmtrace.errors import BadValue, RecordingWarning, naming_descriptor_shortage
 from cmtrace.events import DEFAULT_KINDS, KINDS, Event, Lost, Socket
@@ -18,14 +18,11 @@ from cmtrace.model.filters import FOR_EVENTS_ONLY, FilterOptions, Filters
 from cmtrace.model.options import ENGINES, HOOKS, Options, ring_size, stall_time
 from cmtrace.model.states import in_states, parse_states
 from cmtrace.model.values import Given, parse_option
-
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
-
-    from cmtrace.diagnosis.diagnosis import Report
-    from cmtrace.diagnosis.problem import Problem
-    from cmtrace.recording.replay import Replay
-    from cmtrace.session.live import Live
+lazy from cmtrace.diagnosis import sources
+lazy from cmtrace.diagnosis.diagnosis import Report
+lazy from cmtrace.diagnosis.problem import Problem
+lazy from cmtrace.recording.replay import Replay
+lazy from cmtrace.session.live import Live
 
 PathName = str | os.PathLike[str]
 _UNUSED_RING_BYTES = 1 << 16
@@ -39,10 +36,7 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
-S = TypeVar("S", bound=Source)
-
-
-class Events(Generic[S]):
+class Events[S: Source]:
     """An iterator of events, and a context manager that frees what is behind them."""
 
     def __init__(
@@ -60,13 +54,13 @@ class Events(Generic[S]):
         self._inside: set[int] = set()
         weakref.finalize(self, source.close).atexit = False
 
-    def __enter__(self) -> "Self":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __iter__(self) -> "Self":
+    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Event:
@@ -153,12 +147,10 @@ def open_trace(
     duration_ns: int | None = None,
     count: int | None = None,
     tell: Callable[[str], None] = lambda _: None,
-) -> "Events[Live]":
+) -> Events[Live]:
     if filters.since_ns or filters.until_ns:
         remedy = "use --duration" if filters.events else "leave it out"
         raise BadValue(f"it applies to recordings only: add --read, or {remedy}", "since")
-    from cmtrace.session.live import Live
-
     return Events(Live(filters, options, tell, duration_ns), None, count, filters.harmless is False)
 
 
@@ -171,9 +163,7 @@ def open_recordings(
     duration_ns: int | None = None,
     count: int | None = None,
     counted_by: tuple[str, ...] | None = None,
-) -> "Events[Replay]":
-    from cmtrace.recording.replay import Replay
-
+) -> Events[Replay]:
     replay = Replay([*map(Path, paths)], filters, warn, private_data, None if count else counted_by)
     return Events(replay, duration_ns, count, filters.harmless is False)
 
@@ -224,8 +214,8 @@ def trace(
     hooks: str = "auto",
     buffer_size: str | int = "8M",
     stall: str | float = "3s",
-    **filters: "Unpack[FilterOptions]",
-) -> "Events[Live]":
+    **filters: Unpack[FilterOptions],
+) -> Events[Live]:
     """Traces the live kernel. No event is missed from the moment this returns.
 
     The arguments are the command line's options. A duration without a unit is in seconds, and
@@ -244,8 +234,8 @@ def read(
     *paths: PathName,
     count: int | None = None,
     private_data: bool = False,
-    **filters: "Unpack[FilterOptions]",
-) -> "Events[Replay]":
+    **filters: Unpack[FilterOptions],
+) -> Events[Replay]:
     """Reads recordings, or folders of them, merged by time. It needs no privilege.
 
     Every kind of event is given unless `events` says otherwise. Damage is a RecordingWarning.
@@ -262,7 +252,7 @@ def sockets(
     state: Given = None,
     stall: str | float = "3s",
     engine: str = "auto",
-    **filters: "Unpack[FilterOptions]",
+    **filters: Unpack[FilterOptions],
 ) -> list[Socket]:
     """The connections and listeners that are open now, or were as these recordings began."""
     for name in FOR_EVENTS_ONLY:
@@ -283,11 +273,9 @@ def why(
     stall: str | float = "3s",
     engine: str = "auto",
     hooks: str = "auto",
-    **filters: "Unpack[FilterOptions]",
-) -> "list[Problem]":
+    **filters: Unpack[FilterOptions],
+) -> list[Problem]:
     """What is wrong, most serious first: in these recordings, or on this host in the next 5 s."""
-    from cmtrace.diagnosis import sources
-
     asked, live = keywords.filters(filters, sources.KINDS), not paths
     options = _options(engine, stall, hooks).but(lists_sockets=True)
     ns = None if duration is None else parse_option("duration", values.duration_ns, duration)

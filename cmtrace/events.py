@@ -9,7 +9,7 @@ is None instead, so that TCP's events leave it out.
 """
 
 from collections.abc import Iterable
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from operator import itemgetter
 from types import NoneType
@@ -18,7 +18,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, get_args
 import msgspec
 
 NS_PER_S = 1_000_000_000
-_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 #: Of the years 1 and 9999, between which a time has a text.
 _FIRST_SECOND, _LAST_SECOND = -62_135_596_800, 253_402_300_799
 

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from package import debian, launchers, licences, wheels
+from package.debian import PYTHON, PYTHON_SUITE, PYTHON_VERSION
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-SUITE, PYTHON_VERSION = "trixie", "3.13"
-_PYTHON = f"python{PYTHON_VERSION}"
 #: Their licences go into the bundle. base-files has the texts that the others refer to.
 _PACKAGES = f"""
-    base-files gcc-14-base libbpf1 libbz2-1.0 libc6 libelf1t64 libexpat1 libffi8 libgcc-s1 liblzma5
-    lib{_PYTHON}-minimal lib{_PYTHON}-stdlib libssl3t64 libzstd-dev libzstd1 {_PYTHON}-minimal
+    base-files libbpf1 libbz2-1.0 libc6 libelf1t64 libexpat1 libffi8 libgcc-s1 liblzma5
+    lib{PYTHON}-minimal lib{PYTHON}-stdlib libssl3t64 libzstd-dev libzstd1 {PYTHON}-minimal
     zlib1g
 """
 #: Opened by name: libbpf by cmtrace, libgcc_s as a thread exits, and the rest by a host's NSS
@@ -53,7 +52,7 @@ class Bundle(NamedTuple):
 
     @property
     def modules(self) -> Path:
-        return self.root / "lib" / _PYTHON
+        return self.root / "lib" / PYTHON
 
     @property
     def site(self) -> Path:
@@ -67,9 +66,9 @@ class Bundle(NamedTuple):
 
 
 def _add_python(bundle: Bundle) -> None:
-    shutil.copy(bundle.debian_root / "usr/bin" / _PYTHON, bundle.root / "libexec/python")
+    shutil.copy(bundle.debian_root / "usr/bin" / PYTHON, bundle.root / "libexec/python")
     unused = shutil.ignore_patterns(*_UNUSED_MODULES.split())
-    shutil.copytree(bundle.debian_root / "usr/lib" / _PYTHON, bundle.modules, ignore=unused)
+    shutil.copytree(bundle.debian_root / "usr/lib" / PYTHON, bundle.modules, ignore=unused)
     shutil.copy(launchers.SOURCES / "sitecustomize.py", bundle.modules)
 
 
@@ -115,8 +114,10 @@ def gather(architecture: str, work: Path) -> Bundle:
     bundle = Bundle(architecture, work)
     for folder in (bundle.debian_root, bundle.root / "bin", bundle.root / "libexec"):
         folder.mkdir(parents=True)
-    archive = debian.archive(SUITE, architecture)
-    packages = [f"{name}={archive.version(name)}" for name in _PACKAGES.split()]
+    archive = debian.archive(PYTHON_SUITE, architecture)
+    # libgcc's licence is in a package that is named after the compiler's version.
+    gcc = [name for name in archive.dependencies("libgcc-s1") if name.startswith("gcc-")]
+    packages = [f"{name}={archive.version(name)}" for name in (*_PACKAGES.split(), *gcc)]
     archive.unpack(packages, bundle.debian_root)
 
     _add_python(bundle)

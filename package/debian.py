@@ -11,6 +11,9 @@ from pathlib import Path
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "cmtrace-guests"
 #: What `uname -m` prints on each of Debian's architectures.
 MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
+#: No stable release has the Python that cmtrace needs, so the bundle and the guests take it here.
+PYTHON_SUITE, PYTHON_VERSION = "sid", "3.15"
+PYTHON = f"python{PYTHON_VERSION}"
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 _WITH_SECURITY_UPDATES = ("bookworm", "trixie")
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from cmtrace.version import VERSION
 from package import debian
-from package.bundle import SUITE, Bundle
+from package.bundle import Bundle
 
 NAME = f"localhost/cmtrace:{VERSION}"
+_SUITE = "trixie"
 _FIREWALL_TOOLS = ("iptables", "ipset", "nftables")
 _LEFT_OUT = ("./usr/share/man", "./usr/share/locale", "*/gconv", "*/changelog*")
 
@@ -16,7 +17,7 @@ def _add_firewall_tools(bundle: Bundle, root: Path) -> None:
     for name in ("bin", "lib", "lib64", "sbin"):
         (root / "usr" / name).mkdir(parents=True, exist_ok=True)
         (root / name).symlink_to(f"usr/{name}")
-    archive = debian.archive(SUITE, bundle.architecture)
+    archive = debian.archive(_SUITE, bundle.architecture)
     archive.unpack(archive.closure(_FIREWALL_TOOLS), root, _LEFT_OUT)
 
 

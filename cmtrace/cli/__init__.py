@@ -1,4 +1,4 @@
-"""The command line: wiring only. A command imports its view as it runs, to keep the start quick."""
+"""The command line: wiring only. A command imports its view lazily, to keep the start quick."""
 
 import click
 

@@ -1,7 +1,7 @@
 """`cmtrace demo`."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -12,10 +12,11 @@ from cmtrace.host.output import Output
 from cmtrace.model.batch import View
 from cmtrace.run.feed import run_live
 from cmtrace.views.times import Times
-
-if TYPE_CHECKING:
-    from cmtrace.diagnosis.diagnosis import Report
-    from cmtrace.session.live import Live
+lazy from cmtrace.diagnosis import report, sources
+lazy from cmtrace.diagnosis.diagnosis import Report
+lazy from cmtrace.session.live import Live
+lazy from cmtrace.views.several import Several
+lazy from cmtrace.views.stream import JsonStream, TextStream
 
 
 @click.command(cls=Command, params=[*options.output("text", "json"), *options.KERNEL[:2]])
@@ -28,20 +29,16 @@ def demo(**shared: Any) -> None:
     Example:
       sudo cmtrace demo
     """
-    from cmtrace.diagnosis import report, sources
-    from cmtrace.views.several import Several
-    from cmtrace.views.stream import JsonStream, TextStream
-
     request = parse_request(shared).but(command=(sys.executable, "-m", "cmtrace.guide.demo"))
     in_text = request.format == "text"
     request = request.with_options(lists_sockets=in_text).but(totals=not in_text)
 
-    def make_view(live: "Live") -> View:
+    def make_view(live: Live) -> View:
         output = Output(request.output)
         if not in_text:
             return JsonStream(output, phases=False)
 
-        def conclude(found: "Report") -> None:
+        def conclude(found: Report) -> None:
             output.print("\n" + output.paint("`cmtrace why` says of the same:", "dim"))
             report.write(found, output, "text", None, None)
 

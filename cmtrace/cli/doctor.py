@@ -9,6 +9,8 @@ from cmtrace.cli import options
 from cmtrace.cli.parsing import Command
 from cmtrace.host.output import Output
 from cmtrace.model.text import wrapped
+lazy from cmtrace.guide.doctor import TRACING, examine
+lazy from cmtrace.model.encoding import json_lines
 
 
 @click.command(cls=Command, params=options.output("text", "json"))
@@ -21,9 +23,6 @@ def doctor(format: str, output: Path | None) -> None:
     Example:
       sudo cmtrace doctor
     """
-    from cmtrace.guide.doctor import TRACING, examine
-    from cmtrace.model.encoding import json_lines
-
     out, works = Output(output), False
     for finding in examine():
         works |= finding.check == TRACING and finding.available

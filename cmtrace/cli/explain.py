@@ -1,5 +1,7 @@
 """`cmtrace explain`."""
 
+lazy from difflib import get_close_matches
+
 import click
 
 from cmtrace.causes import CAUSES
@@ -8,6 +10,8 @@ from cmtrace.cli.parsing import Command
 from cmtrace.errors import BadValue
 from cmtrace.host.output import Output
 from cmtrace.model.text import shortened, wrapped
+lazy from cmtrace.drops import DROPS, PREFIX
+lazy from cmtrace.guide.explain import HARMLESS, lookup_message
 
 
 @click.command(cls=Command, context_settings={"ignore_unknown_options": True})
@@ -28,11 +32,6 @@ def explain(what: tuple[str, ...]) -> None:
       cmtrace explain wc 12
       cmtrace explain "Failed to modify QP to RTR"
     """
-    from difflib import get_close_matches
-
-    from cmtrace.drops import DROPS, PREFIX
-    from cmtrace.guide.explain import HARMLESS, lookup_message
-
     output, asked = Output(), " ".join(what)
     if not what:
         for cause in CAUSES.values():

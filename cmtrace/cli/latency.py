@@ -16,6 +16,7 @@ from cmtrace.run.feed import run
 from cmtrace.run.status import Remark
 from cmtrace.views.several import Several
 from cmtrace.views.tables import Layout, Tables
+lazy from cmtrace.views.latency import SORTS, Latency
 
 _NOT_TIMED = "name lookups (DNS) and TLS are not traced, so their time is not here"
 _LATENCY = grouping(" too.", "count, p50, p90, p99, max, or a field of --by")
@@ -36,8 +37,6 @@ def latency(by: Sequence[str], sort: str | None, limit: int | None, **shared: An
       sudo cmtrace latency --rport 5432 --duration 30s
       sudo cmtrace latency --by raddr --sort p99 --limit 5 -- ./benchmark
     """
-    from cmtrace.views.latency import SORTS, Latency
-
     # A recording has the time of RDMA's disconnect in its close. Live, TCP's closes would cost.
     kinds = ("connect", "accept", "close") if shared["read"] else ("connect", "accept")
     request, by = parse_request(shared, kinds), parse_by(by)

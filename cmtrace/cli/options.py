@@ -15,7 +15,7 @@ from cmtrace.views.tables import GROUPABLE
 from cmtrace.views.times import TIME_FORMATS
 
 
-class Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only since click 8.4
+class Parsed(click.ParamType[Any]):
     """One of the parsers of cmtrace.model.values."""
 
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:

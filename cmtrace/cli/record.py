@@ -1,7 +1,7 @@
 """`cmtrace record`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -16,9 +16,10 @@ from cmtrace.host.output import say
 from cmtrace.model import values
 from cmtrace.model.batch import View
 from cmtrace.run.feed import run_live
-
-if TYPE_CHECKING:
-    from cmtrace.session.live import Live
+lazy from cmtrace.recording.files import Files, expand, is_stream
+lazy from cmtrace.recording.header import describe
+lazy from cmtrace.recording.recorder import FlightRecorder, Recorder
+lazy from cmtrace.session.live import Live
 
 _TRIGGERS = ("problem", "failed", *CAUSES)
 _FLIGHT = "Flight recorder"
@@ -65,10 +66,6 @@ def record(
       sudo cmtrace record --port 5432 -o db-%h-%t.jsonl.gz --max-size 100M --max-files 10
       sudo cmtrace record --trigger problem --before 30s --after 5s -o incidents.jsonl
     """
-    from cmtrace.recording.files import Files, expand, is_stream
-    from cmtrace.recording.header import describe
-    from cmtrace.recording.recorder import FlightRecorder, Recorder
-
     request = parse_request(shared, KINDS).but(format="json")
     request = request.with_options(interactive=False, ancestors=True, lists_sockets=True)
     request = request.with_phases()
@@ -85,7 +82,7 @@ def record(
     if max_size and is_stream(path):
         raise BadValue(f"{str(path)!r} cannot be rotated: give -o a new file", "max_size")
 
-    def make_view(live: "Live") -> View:
+    def make_view(live: Live) -> View:
         hooks = {name: tracer.hooks for name, tracer in live.probing.items()}
         header = describe(live.session.engine.name, hooks, request.filters, live.started)
         recorder = Recorder(Files(path, header, max_size, max_files, say), live.sockets)

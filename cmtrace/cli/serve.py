@@ -1,7 +1,7 @@
 """`cmtrace serve`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -17,9 +17,9 @@ from cmtrace.run.sampling import Sampling
 from cmtrace.version import VERSION
 from cmtrace.views.metrics_labels import LABELS, parse_label
 from cmtrace.views.several import Several
-
-if TYPE_CHECKING:
-    from cmtrace.session.live import Live
+lazy from cmtrace.session.live import Live
+lazy from cmtrace.views.metrics import Metrics
+lazy from cmtrace.views.metrics_gauges import OpenNow
 
 _SERVE = [
     Option(
@@ -72,15 +72,12 @@ def serve(
       sudo cmtrace serve --by unit,comm,raddr
       sudo cmtrace serve --listen 0.0.0.0:9747 --exclude-port 22,9747
     """
-    from cmtrace.views.metrics import Metrics
-    from cmtrace.views.metrics_gauges import OpenNow
-
     request = parse_request(shared).with_options(interactive=False)
     labelling = Labelling(values.parse_list("by", parse_label, by), max_series, expire)
     request = request.counted_in_kernel(("port", "harmless"), True, max_ports, labelling)
     request = request.with_phases().with_options(counts_sockets=("port", "state"))
 
-    def make_view(live: "Live") -> View:
+    def make_view(live: Live) -> View:
         about = {"version": VERSION, "engine": live.session.engine.name.lower()}
         about["hooks"] = next(iter(live.probing.values())).hooks
         metrics = Metrics(max_ports, live.health, about, labelling)

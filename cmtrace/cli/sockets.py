@@ -15,6 +15,8 @@ from cmtrace.model.batch import Batch
 from cmtrace.model.states import STATES, parse_states
 from cmtrace.run.listing import list_sockets
 from cmtrace.views.tables import Layout, Tables
+lazy from cmtrace.views import sockets as view
+lazy from cmtrace.views.summary import Summary
 
 _SOCKETS = [
     *grouping(", and add up their bytes.", "a field; or with --by, count or a sum"),
@@ -41,9 +43,6 @@ def sockets(
       sudo cmtrace sockets --port 5432 --sort bytes_sent --limit 10
       sudo cmtrace sockets --by comm,raddr,state
     """
-    from cmtrace.views import sockets as view
-    from cmtrace.views.summary import Summary
-
     request, states = parse_request(shared), parse_states(state)
     by = parse_by(by, view.FIELDS)
     columns = ("count", *view.SUMS, *by) if by else view.FIELDS

@@ -15,6 +15,7 @@ from cmtrace.host.output import Output
 from cmtrace.model import values
 from cmtrace.run.feed import run
 from cmtrace.views.tables import SUMMABLE, Layout, Tables
+lazy from cmtrace.views.summary import DEFAULT_BY, Summary
 
 _SUMMARY = [
     *grouping(".  [default: comm,event,port,ok,cause]", "count, or a field of --by or --sum"),
@@ -40,8 +41,6 @@ def summary(
       sudo cmtrace summary --port 443 --by raddr --limit 10 --interval 5s
       sudo cmtrace summary --events close --by comm,raddr --sum bytes_sent,retransmits
     """
-    from cmtrace.views.summary import DEFAULT_BY, Summary
-
     request, by = parse_request(shared), parse_by(by) or DEFAULT_BY
     parse = partial(values.choice, choices=SUMMABLE, noun="a field that adds up")
     sums = values.parse_list("sum", parse, sums)

@@ -1,7 +1,7 @@
 """`cmtrace timeline`."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -13,10 +13,11 @@ from cmtrace.events import KINDS
 from cmtrace.host.output import Output
 from cmtrace.model.batch import View
 from cmtrace.run.feed import run
-
-if TYPE_CHECKING:
-    from cmtrace.recording.replay import Replay
-    from cmtrace.session.live import Live
+lazy from cmtrace.recording.replay import Replay
+lazy from cmtrace.session.live import Live
+lazy from cmtrace.views.ladder_text import TextLadders
+lazy from cmtrace.views.perfetto import Perfetto
+lazy from cmtrace.views.timeline import JsonLadders, Timeline, split_filters
 
 
 @click.command(
@@ -34,10 +35,6 @@ def timeline(no_fold: bool, **shared: Any) -> None:
       cmtrace timeline -r client.jsonl -r server.jsonl --failed
       cmtrace timeline -r run.jsonl --format perfetto -o run.trace.json
     """
-    from cmtrace.views.ladder_text import TextLadders
-    from cmtrace.views.perfetto import Perfetto
-    from cmtrace.views.timeline import JsonLadders, Timeline, split_filters
-
     request = parse_request(shared, KINDS)
     shows_phases = bool(request.options.phases)
     # The source must keep the harmless events, as they belong to ladders that are drawn too.
@@ -47,7 +44,7 @@ def timeline(no_fold: bool, **shared: Any) -> None:
     filters, picks = split_filters(request.filters)
     request = request.but(filters=filters).with_phases()
 
-    def make_view(source: "Live | Replay") -> View:
+    def make_view(source: Live | Replay) -> View:
         output = Output(request.output)
         timeline_of = partial(
             Timeline,

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -17,9 +17,10 @@ from cmtrace.cli.options import (
 from cmtrace.cli.parsing import Tracing
 from cmtrace.model.batch import View
 from cmtrace.run.feed import run_live
-
-if TYPE_CHECKING:
-    from cmtrace.session.live import Live
+lazy from cmtrace.run.row_trace import RowTrace
+lazy from cmtrace.session.live import Live
+lazy from cmtrace.views import screen
+lazy from cmtrace.views import top as view
 
 _TOP = [
     *grouping(".  [default: comm,port]", "rate, count, failed or p99"),
@@ -39,10 +40,6 @@ def top(by: Sequence[str], sort: str | None, limit: int | None, **shared: Any) -
       sudo cmtrace top
       sudo cmtrace top --port 443 --by raddr --sort failed
     """
-    from cmtrace.run.row_trace import RowTrace
-    from cmtrace.views import screen
-    from cmtrace.views import top as view
-
     request, by = parse_request(shared), parse_by(by) or view.DEFAULT_BY
     column = parse_sort(sort, view.SORTS)
     if not (os.isatty(0) and os.isatty(1)):
@@ -50,7 +47,7 @@ def top(by: Sequence[str], sort: str | None, limit: int | None, **shared: Any) -
     fields = view.counted_fields(by)
     request = request.counted_in_kernel(fields, timing=True).with_options(counts_sockets=fields)
 
-    def make_view(live: "Live") -> View:
+    def make_view(live: Live) -> View:
         shown = view.Top(
             screen.Screen(),
             by,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -16,10 +16,11 @@ from cmtrace.model import values
 from cmtrace.model.batch import View
 from cmtrace.run.feed import run
 from cmtrace.views.times import Times
-
-if TYPE_CHECKING:
-    from cmtrace.recording.replay import Replay
-    from cmtrace.session.live import Live
+lazy from cmtrace.recording.replay import Replay
+lazy from cmtrace.session.live import Live
+lazy from cmtrace.views.fields import FieldStream
+lazy from cmtrace.views.stream import CsvStream, JsonStream, TextStream
+lazy from cmtrace.views.terminal import Folding
 
 _FIELDS = [field for field in FIELDS if field not in FILTERS_FIELDS]
 _OUTPUT = [
@@ -44,10 +45,6 @@ def trace(time_format: str, fields: Sequence[str], no_fold: bool, **shared: Any)
       cmtrace --read incident.jsonl --failed --json
       sudo cmtrace --failed -c 5 --fields time,container_name,raddr,cause
     """
-    from cmtrace.views.fields import FieldStream
-    from cmtrace.views.stream import CsvStream, JsonStream, TextStream
-    from cmtrace.views.terminal import Folding
-
     request = parse_request(shared)
     parse = partial(values.choice, choices=_FIELDS, noun="a field")
     fields = values.parse_list("fields", parse, fields)
@@ -56,7 +53,7 @@ def trace(time_format: str, fields: Sequence[str], no_fold: bool, **shared: Any)
     live = not request.read
     folding = Folding(not no_fold, live, footer=live and not request.command)
 
-    def make_view(source: "Live | Replay") -> View:
+    def make_view(source: Live | Replay) -> View:
         output, phases = Output(request.output), bool(request.options.phases)
         if fields:
             return FieldStream(output, fields, request.format, Times(time_format))

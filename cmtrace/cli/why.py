@@ -1,6 +1,6 @@
 """`cmtrace why`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -12,10 +12,10 @@ from cmtrace.host.output import Output
 from cmtrace.model.batch import View
 from cmtrace.model.filters import Filters
 from cmtrace.run.feed import run
-
-if TYPE_CHECKING:
-    from cmtrace.recording.replay import Replay
-    from cmtrace.session.live import Live
+lazy from cmtrace.diagnosis import report, sources
+lazy from cmtrace.diagnosis.diagnosis import Report
+lazy from cmtrace.recording.replay import Replay
+lazy from cmtrace.session.live import Live
 
 SOMETHING_IS_WRONG = 3
 _LISTED_IN_TEXT = 20
@@ -49,9 +49,6 @@ def why(limit: int | None, **shared: Any) -> None:
       sudo cmtrace why -- curl http://db:8080/
       cmtrace why --read web.jsonl --read db.jsonl
     """
-    from cmtrace.diagnosis import report, sources
-    from cmtrace.diagnosis.diagnosis import Report
-
     request = parse_request(shared, sources.KINDS)
     asked, live = request.filters, not request.read
     limit = limit or (_LISTED_IN_TEXT if request.format == "text" else None)
@@ -62,7 +59,7 @@ def why(limit: int | None, **shared: Any) -> None:
     if_idle = _no_connection(asked != Filters(events=sources.KINDS)) if request.command else None
     reports: list[Report] = []
 
-    def make_view(source: "Live | Replay") -> View:
+    def make_view(source: Live | Replay) -> View:
         output = Output(request.output)
 
         def conclude(found: Report) -> None:

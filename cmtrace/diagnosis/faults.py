@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from cmtrace.diagnosis.problem import OF_EVENTS
 from cmtrace.diagnosis.troubles import Trouble, is_of_handshake, real_addresses
@@ -11,7 +11,6 @@ from cmtrace.model.addresses import is_loopback
 from cmtrace.model.paths import Endpoint, beyond_nat, own_addresses
 from cmtrace.views.words import place
 
-T = TypeVar("T")
 #: A fault with one of these lies in a namespace or on a path, whichever port it shows on.
 _OF_NAMESPACES = ("conntrack_full", "conntrack_drop", "rp_filter")
 _OF_PATHS = ("no_route", "no_neighbor", "mtu_black_hole", "packet_loss", "no_ack")
@@ -56,7 +55,7 @@ def _fields_of(event: Event) -> dict[str, Any]:
     return {name: getattr(event, name) for name in OF_EVENTS}
 
 
-def _gather(known: set[T], more: Iterable[T]) -> None:
+def _gather[T](known: set[T], more: Iterable[T]) -> None:
     if len(known) < MOST_NAMED:
         known.update(more)
 
@@ -83,7 +82,7 @@ class Fault:
         self._tally: Counter[str] = Counter()
 
     @classmethod
-    def of(cls, trouble: Trouble) -> "Fault":
+    def of(cls, trouble: Trouble) -> Fault:
         fault = cls(*trouble.verdict())
         fault._describe_ends(trouble)
         events = trouble.events
@@ -134,7 +133,7 @@ class Fault:
         scope = (event.host, event.netns) if is_loopback(address) else None
         return scope, address, None if self.cause in _OF_PATHS else port
 
-    def absorb(self, other: "Fault") -> None:
+    def absorb(self, other: Fault) -> None:
         for name, value in other.fields.items():
             self._compare(name, value, other)
         if _fullness(other.example) >= _fullness(self.example):
@@ -144,7 +143,7 @@ class Fault:
             _gather(getattr(self, name), getattr(other, name))
         self.take_clients(other)
 
-    def take_clients(self, other: "Fault") -> None:
+    def take_clients(self, other: Fault) -> None:
         for name in ("clients", "peers", "dialled"):
             _gather(getattr(self, name), getattr(other, name))
         self.first_time = min(self.first_time, other.first_time)
@@ -153,7 +152,7 @@ class Fault:
         self.longest_stall_ns = max(self.longest_stall_ns, other.longest_stall_ns)
         self._tally += other._tally
 
-    def _compare(self, name: str, value: object, other: "Fault") -> None:
+    def _compare(self, name: str, value: object, other: Fault) -> None:
         """What a server only counted says nothing against what is known of single connections."""
         if _is_count(self.example) > _is_count(other.example):
             self.fields[name] = value

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from cmtrace.diagnosis.diagnosis import Diagnosis, Report
 from cmtrace.events import NS_PER_S, Socket
 from cmtrace.model.filters import Filters
-
-if TYPE_CHECKING:
-    from cmtrace.session.live import Live
+lazy from cmtrace.diagnosis.look import look_at  # reading needs none of the tracer's modules
+lazy from cmtrace.session.live import Live
 
 #: A dropped SYN's `message` is the only sign of a connect that this host's firewall still holds up.
 KINDS = ("listen", "connect", "accept", "reject", "close", "message", "stall")
@@ -28,6 +27,4 @@ def diagnosis_of(
 ) -> Diagnosis:
     if not live:
         return Diagnosis(conclude, None, bool(asked.harmless))
-    from cmtrace.diagnosis.look import look_at  # reading needs none of the tracer's modules
-
     return Diagnosis(conclude, partial(look_at, cast("Live", source)), bool(asked.harmless))

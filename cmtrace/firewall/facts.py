@@ -3,11 +3,10 @@
 import re
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from cmtrace.host import conntrack, links, procnet, routes
 
-T = TypeVar("T")
 NET = Path("/proc/thread-self/net")
 Answers = dict[tuple[Callable[..., Any], tuple[Hashable, ...]], Any]
 
@@ -19,7 +18,7 @@ class Facts:
         self._known = known
         self.used: Answers = {}
 
-    def ask(self, question: Callable[..., T], *arguments: Hashable) -> T:
+    def ask[T](self, question: Callable[..., T], *arguments: Hashable) -> T:
         key = question, arguments
         if key not in self._known:
             self._known[key] = question(*arguments)

@@ -2,15 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+lazy from concurrent.futures import Future  # it brings logging, which slows a start
 
 from cmtrace.firewall.finding import Finding
 from cmtrace.firewall.packet import Packet
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
-
-    from cmtrace.firewall.worker import Worker
+lazy from cmtrace.firewall.worker import ENDED, Question, Worker
 
 __all__ = ["Finding", "Firewalls"]
 
@@ -32,12 +29,10 @@ class Firewalls:
         """How many times a ruleset has been read."""
         return self._worker.reads if self._worker else 0
 
-    def rule_for(self, namespace: Path, packet: Packet, dropped_ns: int) -> "Future[Finding]":
+    def rule_for(self, namespace: Path, packet: Packet, dropped_ns: int) -> Future[Finding]:
         return self._ask(namespace, packet, dropped_ns, about_nat=False)
 
-    def targets_for(
-        self, namespace: Path, packet: Packet, sent_ns: int
-    ) -> "Future[tuple[str, ...]]":
+    def targets_for(self, namespace: Path, packet: Packet, sent_ns: int) -> Future[tuple[str, ...]]:
         """Where DNAT or a redirect may send this SYN, at the hook "prerouting" or "output"."""
         return self._ask(namespace, packet, sent_ns, about_nat=True)
 
@@ -49,13 +44,7 @@ class Firewalls:
         elif self._worker:
             self._worker.close()
 
-    def _ask(
-        self, namespace: Path, packet: Packet, moment_ns: int, about_nat: bool
-    ) -> "Future[Any]":
-        from concurrent.futures import Future  # it brings logging, which slows a start
-
-        from cmtrace.firewall.worker import ENDED, Question, Worker
-
+    def _ask(self, namespace: Path, packet: Packet, moment_ns: int, about_nat: bool) -> Future[Any]:
         question = Question(namespace, packet, moment_ns, about_nat, Future())
         if self._closed:
             question.give_up(ENDED)

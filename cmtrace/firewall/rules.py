@@ -3,12 +3,10 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from cmtrace.firewall.view import View
+lazy from cmtrace.firewall.view import View
 
-T = TypeVar("T")
 ALL_BITS = 0xFFFFFFFF
 #: Whether a packet matches. None is "maybe".
 Test = Callable[["View"], bool | None]
@@ -45,12 +43,12 @@ class Verdict(NamedTuple):
 
 class VerdictMap(NamedTuple):
     #: The verdicts that may apply, with "continue" if the key may be missing.
-    choose: Callable[["View"], Sequence[Verdict]]
+    choose: Callable[[View], Sequence[Verdict]]
 
 
 class Nat(NamedTuple):
     #: Where it may send the packet. Source NAT gives none.
-    targets: Callable[["View"], Sequence[str]] = lambda _: ()
+    targets: Callable[[View], Sequence[str]] = lambda _: ()
     #: It takes a device's address, and drops the packet if there is none.
     takes_address: bool = False
 
@@ -61,7 +59,7 @@ CONTINUE = Verdict("continue")
 ANYTHING: tuple[Step, ...] = (SetMark(unknown=ALL_BITS), Verdict("unknown"))
 
 
-def maybe(_view: "View") -> None:
+def maybe(_view: View) -> None:
     """The test for a match that cannot be judged."""
 
 
@@ -81,7 +79,7 @@ class Rule(NamedTuple):
         return None
 
 
-def politely(items: Sequence[T]) -> Iterator[T]:
+def politely[T](items: Sequence[T]) -> Iterator[T]:
     """Lets other threads run often. Each would otherwise wait 5 ms after every system call."""
     for start in range(0, len(items), 32):
         if start:

@@ -45,11 +45,11 @@ class Mark(NamedTuple):
     value: int = 0
     known: int = 0
 
-    def after(self, change: SetMark) -> "Mark":
+    def after(self, change: SetMark) -> Mark:
         known = (self.known | ~change.keep) & ~change.unknown & ALL_BITS
         return Mark((self.value & change.keep ^ change.flip) & known, known)
 
-    def merged(self, other: "Mark | None") -> "Mark":
+    def merged(self, other: Mark | None) -> Mark:
         """What is known, whichever of two ways the packet came."""
         if other is None or other is self:
             return self

@@ -9,17 +9,17 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cmtrace.firewall.finding import Finding, Unreadable
 from cmtrace.firewall.packet import Packet
 from cmtrace.host import processes
 from cmtrace.host.namespaces import run_inside
 
-if TYPE_CHECKING:
-    from cmtrace.firewall.facts import Answers
-    from cmtrace.firewall.rulesets import Ruleset
-    from cmtrace.firewall.tools import Tools
+# These are most of the package, so only the worker's thread waits for them.
+lazy from cmtrace.firewall.facts import Answers
+lazy from cmtrace.firewall.rulesets import Ruleset
+lazy from cmtrace.firewall.tools import Tools
 
 MAX_WAITING = 16_384
 #: It may work for this long at a stretch, and in the long run for this share of the time.
@@ -150,11 +150,7 @@ class Worker:
             if used < time.monotonic() - _KEEP_S or len(self._rulesets) > _MAX_RULESETS:
                 del self._rulesets[key]
 
-    def _ruleset(self, key: tuple[int, int]) -> "Ruleset":
-        # Imported in this thread, as they are most of the package.
-        from cmtrace.firewall.rulesets import Ruleset
-        from cmtrace.firewall.tools import Tools
-
+    def _ruleset(self, key: tuple[int, int]) -> Ruleset:
         self._tools = self._tools or Tools()
         ruleset, _ = self._rulesets.pop(key, None) or (Ruleset(self._tools, key[1], self._count), 0)
         self._rulesets[key] = ruleset, time.monotonic()
@@ -178,7 +174,7 @@ class Worker:
             if self._closed or time.monotonic() > ends:
                 return
 
-    def _answer(self, question: Question, ruleset: "Ruleset", known: "Answers") -> None:
+    def _answer(self, question: Question, ruleset: Ruleset, known: Answers) -> None:
         if question.about_nat:
             return question.answer(ruleset.nat_targets(question.packet, question.moment_ns, known))
         judgement = ruleset.judge(question.packet, question.moment_ns, known)

@@ -70,7 +70,7 @@ def _rule(
         if kind == "-m":
             try:
                 steps += [*xt_matches.tests(name, options, sets)]
-            except (ValueError, IndexError):
+            except ValueError, IndexError:
                 steps.append(maybe)
     steps.append(Counter(packets))
     kind, name, options = groups[-1]

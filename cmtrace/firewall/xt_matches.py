@@ -236,7 +236,7 @@ def _option(match: str, name: str, negated: bool, *arguments: str) -> Test:
     """Large rulesets repeat most of their tests."""
     try:
         test = _OPTIONS[match][name](*arguments)
-    except (KeyError, TypeError, ValueError, OSError):
+    except KeyError, TypeError, ValueError, OSError:
         return maybe
     return _negated(test) if negated else test
 

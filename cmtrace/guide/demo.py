@@ -11,9 +11,8 @@ from ctypes import c_char
 from pathlib import Path
 
 from cmtrace.guide.rdma_demo import available, provoke
-from cmtrace.host.namespaces import CLONE_NEWNET
 from cmtrace.host.output import say
-from cmtrace.host.syscalls import U8, U16, U32, c_struct, libc
+from cmtrace.host.syscalls import U8, U16, U32, c_struct
 
 HOST = "192.0.2.2"
 _SET_FLAGS, _SET_ADDRESS, _UP = 0x8914, 0x8916, 1
@@ -117,7 +116,9 @@ def a_missing_key() -> None:
 
 
 def _tcp_cases() -> int:
-    if libc.unshare(CLONE_NEWNET):
+    try:
+        os.unshare(os.CLONE_NEWNET)
+    except OSError:
         say("the demo needs CAP_SYS_ADMIN to make its network namespace: run it with sudo")
         return 1
     with socket.socket(type=socket.SOCK_DGRAM) as handle:

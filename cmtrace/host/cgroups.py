@@ -123,7 +123,7 @@ class Tree:
             return 0
         try:
             return os.stat(f"{self.point}{path}/").st_ino  # noqa: PTH116 - a Path for each is slow
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return 0
 
     def _top(self) -> str:

@@ -31,8 +31,15 @@ class State(NamedTuple):
 
 
 def _encode(ends: Ends, family: int) -> bytes:
-    addresses = map(attribute, _ADDRESSES[family], (packed(address) for address, _ in ends))
-    ports = map(attribute, (_SRC_PORT, _DST_PORT), (port.to_bytes(2, "big") for _, port in ends))
+    addresses = map(
+        attribute, _ADDRESSES[family], (packed(address) for address, _ in ends), strict=True
+    )
+    ports = map(
+        attribute,
+        (_SRC_PORT, _DST_PORT),
+        (port.to_bytes(2, "big") for _, port in ends),
+        strict=True,
+    )
     protocol = attribute(_PROTO_NUM, bytes([socket.IPPROTO_TCP]))
     return nested(
         _TUPLE_ORIG, nested(_TUPLE_IP, *addresses), nested(_TUPLE_PROTO, protocol, *ports)

@@ -26,7 +26,7 @@ class OwnFile:
         self.path, self.fd = path, fd
 
     @classmethod
-    def create(cls, path: Path, mode: int = 0o666) -> "OwnFile":
+    def create(cls, path: Path, mode: int = 0o666) -> OwnFile:
         """Raises FileExistsError if anything has the name, even a link that leads nowhere."""
         return cls(path, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
 

@@ -6,15 +6,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Container, Hashable
 from pathlib import Path
-from typing import TypeVar
 
 from cmtrace.host import nsfs, processes
 from cmtrace.host.recent import Recent
-from cmtrace.host.syscalls import syscall
 from cmtrace.model.memo import Memo
 
-T = TypeVar("T")
-CLONE_NEWNET = 0x40000000
 #: How soon a search that failed may be repeated.
 _RETRY_S = 0.5
 #: A search takes longer on a larger host. Searches may use this share of the time, and may be
@@ -22,7 +18,7 @@ _RETRY_S = 0.5
 _SEARCHING_SHARE, _AHEAD_S = 0.01, 0.3
 
 
-def on_own_thread(function: Callable[[], T]) -> T:
+def on_own_thread[T](function: Callable[[], T]) -> T:
     """For a function that enters namespaces, so that the caller never leaves its own."""
     results: list[T] = []
     errors: list[Exception] = []
@@ -43,10 +39,10 @@ def on_own_thread(function: Callable[[], T]) -> T:
 
 def _enter(path: Path, netns: int) -> None:
     with nsfs.opened(path, netns) as fd:
-        syscall("setns", fd, CLONE_NEWNET)
+        os.setns(fd, os.CLONE_NEWNET)
 
 
-def run_inside(path: Path, function: Callable[[], T]) -> T:
+def run_inside[T](path: Path, function: Callable[[], T]) -> T:
     netns = path.stat().st_ino
     if netns == processes.netns("thread-self"):
         return function()
@@ -94,7 +90,7 @@ class Namespaces:
             return self.paths[inode]
         return self.search(inode, known)
 
-    def search(self, what: Hashable, among_known: Callable[[], T | None]) -> T | None:
+    def search[T](self, what: Hashable, among_known: Callable[[], T | None]) -> T | None:
         """Learns of more namespaces until `among_known` has an answer, as far as time allows."""
         now, working = time.monotonic(), time.thread_time()
         ahead_s = (self._paid_off_at - now) * _SEARCHING_SHARE
@@ -125,7 +121,7 @@ class Namespaces:
                 raise FileNotFoundError(f"no path leads to netns {inode}")
             _enter(path, inode)
 
-    def inside(self, inode: int, function: Callable[[], T]) -> T | None:
+    def inside[T](self, inode: int, function: Callable[[], T]) -> T | None:
         """None if the namespace is gone or closed to us, or the function meets an OSError."""
         try:
             return run_inside(path, function) if (path := self.find(inode)) else None

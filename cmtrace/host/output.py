@@ -17,7 +17,7 @@ STDOUT = 1
 _COLOURS = {"bold": 1, "dim": 2, "red": 31, "yellow": 33}
 _ERASE_LINE = b"\r\x1b[K"
 #: The outputs whose last line is a footer, which anything else that is printed must erase first.
-_with_footer: set["Output"] = set()
+_with_footer: set[Output] = set()
 
 
 def terminal_width(fd: int) -> int | None:

@@ -24,7 +24,7 @@ def _read(device: str, port: int, name: str) -> str | None:
     """An empty entry cannot be read, and a device may go at any moment."""
     try:
         return (DEVICES / device / f"ports/{port}/{name}").read_text().strip()
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         return None
 
 

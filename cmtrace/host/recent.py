@@ -2,15 +2,14 @@
 
 import time
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 #: Renewing one answer may use this share of the time.
 _SHARE = 0.02
 _SWEEP_S = 0.5
 
 
-def timed(work: Callable[[], T]) -> tuple[T, float]:
+def timed[T](work: Callable[[], T]) -> tuple[T, float]:
     """Its result, and the CPU time that it took. It may use a thread, while others run too."""
     began, working = time.monotonic(), time.process_time()
     result = work()
@@ -22,7 +21,7 @@ class Recent:
         self._kept: dict[Hashable, tuple[float, Any]] = {}
         self._sweep_at = 0.0
 
-    def get(self, key: Hashable, ask: Callable[[], T], at_least_s: float = 0) -> T:
+    def get[T](self, key: Hashable, ask: Callable[[], T], at_least_s: float = 0) -> T:
         now = time.monotonic()
         if now > self._sweep_at:
             self._kept = {other: kept for other, kept in self._kept.items() if kept[0] >= now}

@@ -15,8 +15,8 @@ U8, U16, U32, U64 = ctypes.c_uint8, ctypes.c_uint16, ctypes.c_uint32, ctypes.c_u
 BYTES, BUFFER = ctypes.c_char_p, ctypes.POINTER(ctypes.c_char)
 
 _NUMBERS = {
-    "x86_64": {"bpf": 321, "perf_event_open": 298, "membarrier": 324, "setns": 308},
-    "aarch64": {"bpf": 280, "perf_event_open": 241, "membarrier": 283, "setns": 268},
+    "x86_64": {"bpf": 321, "perf_event_open": 298, "membarrier": 324},
+    "aarch64": {"bpf": 280, "perf_event_open": 241, "membarrier": 283},
 }
 _EVERYWHERE = {"pidfd_open": 434, "fsopen": 430, "fsconfig": 431, "fsmount": 432}
 

@@ -2,6 +2,8 @@
 
 import re
 
+lazy from rich.cells import cell_len  # most runs never need it
+
 #: Stands for the middle of a shortened name. An ellipsis would take two cells on some terminals.
 CUT_MARK = "~"
 #: The spaces between words, except that between a number and its unit.
@@ -11,8 +13,6 @@ _BREAKS = re.compile(r"(?<=\S)(?!(?<=\d) (?:us|ms|s|min|h)\b) +")
 def width_of(text: str) -> int:
     if text.isascii():
         return len(text)
-    from rich.cells import cell_len  # most runs never need it
-
     return cell_len(text)
 
 

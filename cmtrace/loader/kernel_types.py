@@ -12,6 +12,10 @@ _Type = c_struct("btf_type", name_off=U32, vlen=U16, kind=U16, size=U32)
 _EnumMember = c_struct("btf_enum", name_off=U32, val=U32)
 
 
+def _number_in(btf: int, name: str, kind: Kind) -> int:
+    return max(int(libbpf.library().btf__find_by_name_kind(btf, name.encode(), kind)), 0)
+
+
 class KernelTypes:
     """Without libbpf or BTF, as the BCC engine may be, it finds nothing."""
 
@@ -30,10 +34,7 @@ class KernelTypes:
 
     def number(self, name: str, kind: Kind) -> int:
         """That of a type in the kernel itself, or 0."""
-        btf = self._load(None)
-        return (
-            max(libbpf.library().btf__find_by_name_kind(btf, name.encode(), kind), 0) if btf else 0
-        )
+        return _number_in(btf, name, kind) if (btf := self._load(None)) else 0
 
     def enum(self, name: str) -> dict[int, str]:
         """The members' names by their values. Empty if the kernel has no such enum."""
@@ -58,8 +59,8 @@ class KernelTypes:
         """The BTF that has the type, and the type's address."""
         if not (btf := self._load(module) or self._load(None)):
             return None
-        number = libbpf.library().btf__find_by_name_kind(btf, name.encode(), kind)
-        return (btf, libbpf.library().btf__type_by_id(btf, number)) if number > 0 else None
+        number = _number_in(btf, name, kind)
+        return (btf, libbpf.library().btf__type_by_id(btf, number)) if number else None
 
     def _load(self, module: str | None) -> int | None:
         path = KERNEL_BTF.with_name(module) if module else KERNEL_BTF

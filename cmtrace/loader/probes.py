@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
+lazy from concurrent.futures import ThreadPoolExecutor  # it brings logging, which slows a start
 
 from cmtrace.errors import Unavailable, descriptor_shortage
 from cmtrace.host import modules
@@ -67,8 +68,6 @@ class Probes:
 
     def detach_at_once(self) -> None:
         """In no order. Each waits for the kernel's readers to leave, and the waits can overlap."""
-        from concurrent.futures import ThreadPoolExecutor  # it brings logging, which slows a start
-
         links, self._links = self._links, []
         with ThreadPoolExecutor(len(links) or 1) as pool:
             for _, link in links:

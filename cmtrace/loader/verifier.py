@@ -21,12 +21,16 @@ _READ_KERNEL = bytes.fromhex(
 )
 
 
-def _lacks(instructions: bytes) -> bool:
+def _load_error(instructions: bytes) -> int | None:
     try:
         os.close(load_program("feature", PROGRAM_TYPES["tracepoint"], instructions + RETURN_ZERO))
     except OSError as error:
-        return error.errno in (errno.EINVAL, NOT_SUPPORTED)
-    return False
+        return error.errno
+    return None
+
+
+def _lacks(instructions: bytes) -> bool:
+    return _load_error(instructions) in (errno.EINVAL, NOT_SUPPORTED)
 
 
 def require_features() -> None:
@@ -44,11 +48,7 @@ def allows_plain_loads(cast: int, target: int) -> bool:
     A kernel that has the function still refuses it without its JIT compiler."""
     zero, give_type, call = (0xB7, 0x01, 0, 0), (0xB7, 0x02, 0, target), (0x85, 0x20, 0, cast)
     code = b"".join(struct.pack("=BBhi", *each) for each in (zero, give_type, call))
-    try:
-        os.close(load_program("feature", PROGRAM_TYPES["tracepoint"], code + RETURN_ZERO))
-    except OSError:
-        return False
-    return True
+    return _load_error(code) is None
 
 
 def require_no_lockdown() -> str:

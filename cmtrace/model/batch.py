@@ -36,7 +36,7 @@ class Batch(msgspec.Struct):
     #: Set on the last batch of each --interval, to the time at which the interval ended.
     interval_end: str | None = None
 
-    def select(self, tests: Sequence[Test]) -> "Batch":
+    def select(self, tests: Sequence[Test]) -> Batch:
         """The part that passes the tests."""
         if not tests:
             return self

@@ -100,10 +100,10 @@ class Filters(msgspec.Struct, frozen=True):
     since_ns: int | TimeOfDay | None = None
     until_ns: int | TimeOfDay | None = None
 
-    def but(self, **changes: object) -> "Filters":
+    def but(self, **changes: object) -> Filters:
         return msgspec.structs.replace(self, **changes)
 
-    def without(self, *groups: Group) -> "Filters":
+    def without(self, *groups: Group) -> Filters:
         fields = [row.field for row in FILTERS if row.group in groups]
         return self.but(**{field: getattr(_EVERYTHING, field) for field in fields})
 

@@ -5,18 +5,17 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 from cmtrace.errors import BadValue
 from cmtrace.model import values
 from cmtrace.model.filters import FILTERS, FilterOptions, Filters, parse_filters
 
-T = TypeVar("T")
 #: The text of one of these is not what its giver meant: b"nginx" would be "b'nginx'".
 _NOT_A_VALUE = (bytes, bytearray, bool, list, tuple, set, dict, type(None))
 
 
-def flag(name: str, given: T) -> T:
+def flag[T](name: str, given: T) -> T:
     if given not in (True, False, None):
         raise BadValue(f"{given!r} is not a value for {name}: give True or False", name)
     return given

@@ -1,14 +1,11 @@
 """A cache for the paths that run for every event."""
 
 from collections.abc import Callable, Hashable
-from typing import TypeVar
 
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V")
 _LIMIT = 4096
 
 
-class Memo(dict[K, V]):
+class Memo[K: Hashable, V](dict[K, V]):
     """A bounded cache whose hits cost one dictionary look-up and no call."""
 
     def __init__(self, compute: Callable[[K], V]) -> None:

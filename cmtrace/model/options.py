@@ -90,5 +90,5 @@ class Options(msgspec.Struct, frozen=True):
     lists_sockets: bool = False
     counts_sockets: tuple[str, ...] | None = None
 
-    def but(self, **changes: object) -> "Options":
+    def but(self, **changes: object) -> Options:
         return msgspec.structs.replace(self, **changes)

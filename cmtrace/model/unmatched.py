@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
+lazy from difflib import get_close_matches
 
 from cmtrace.events import Event
 from cmtrace.model.containers import unit_of
@@ -45,8 +46,6 @@ _KINDS = {
 
 
 def _closest(value: str, candidates: set[str]) -> str | None:
-    from difflib import get_close_matches
-
     # All units end alike, which must not make them look alike.
     stems = {each.removesuffix(".service"): each for each in sorted(candidates)}
     stem = value.removesuffix(".service")

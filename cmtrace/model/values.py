@@ -9,17 +9,17 @@ import stat
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from datetime import time as time_of_day
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
+lazy from difflib import get_close_matches
 
 from cmtrace.errors import BadValue
 from cmtrace.events import NS_PER_S
 from cmtrace.model.containers import UNIT_ENDINGS
 
-T = TypeVar("T")
 Network = IPv4Network | IPv6Network
 #: One value, several, or a comma list as on the command line.
 Given = str | int | os.PathLike[str] | Iterable[str | int] | None
@@ -61,10 +61,10 @@ def instant_ns(text: str) -> int:
     if text[-1:].isalpha() and (ago := _quantity(text.removesuffix(" ago").lstrip("-"), _NS_IN)):
         return time.time_ns() - ago
     fraction = re.search(r"\.([0-9]+)", text)
-    whole = re.sub(r"[Zz]$", "+00:00", text.replace(fraction[0], "") if fraction else text)
+    whole = (text.replace(fraction[0], "") if fraction else text).upper()
     try:
-        seconds = int(datetime.fromisoformat(whole).astimezone(timezone.utc).timestamp())
-    except (ValueError, OverflowError):
+        seconds = int(datetime.fromisoformat(whole).astimezone(UTC).timestamp())
+    except ValueError, OverflowError:
         raise BadValue(
             f"{text!r} is not a time: give one such as 14:02:11, '2026-03-01 14:02', "
             "2026-03-01T13:02:11Z, or 10m for ten minutes ago"
@@ -84,9 +84,7 @@ def instant_or_time_of_day(text: str) -> int | TimeOfDay:
     if parts and not (parts[3] and parts[2].count(":") == 1):
         hour, rest, fraction, zone = parts.groups("")
         with suppress(ValueError):
-            clock = time_of_day.fromisoformat(
-                f"{hour:0>2}{rest}{zone.upper()}".replace("Z", "+00:00")
-            )
+            clock = time_of_day.fromisoformat(f"{hour:0>2}{rest}{zone.upper()}")
             return TimeOfDay(clock, int(fraction[:9].ljust(9, "0")))
     return instant_ns(text)
 
@@ -102,7 +100,7 @@ def port_range(text: str) -> range:
         raise BadValue(f"{text!r} is out of range: ports run from 1 to 65535")
     try:
         port = socket.getservbyname(text)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         raise BadValue(
             f"{text!r} is not a port: give a number, a range such as 9000-9010, "
             "or a name from /etc/services"
@@ -154,7 +152,7 @@ def uid(text: str) -> int:
         return int(text)
     try:
         return pwd.getpwnam(text).pw_uid
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         raise BadValue(f"{text!r} is not a user here: give a user's name or number") from None
 
 
@@ -195,8 +193,6 @@ def errno_name(text: str) -> str:
     known = {each: number for each, number in vars(errno).items() if each.startswith("E")}
     if number := known.get(name) or known.get(f"E{name}"):
         return errno.errorcode[number]
-    from difflib import get_close_matches
-
     close = get_close_matches(name, known, n=1)
     hint = f"did you mean {close[0]}?" if close else "give one such as ECONNREFUSED or 111"
     raise BadValue(f"{text!r} is not an errno: {hint}")
@@ -228,14 +224,12 @@ def netns(text: str) -> int:
 def choice(text: str, choices: Collection[str], noun: str) -> str:
     if text in choices:
         return text
-    from difflib import get_close_matches
-
     close = get_close_matches(text.lower(), choices, n=1)
     hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(choices)}"
     raise BadValue(f"{text!r} is not {noun}: {hint}")
 
 
-def parse_option(name: str, parse: Callable[[str], T], given: object) -> T:
+def parse_option[T](name: str, parse: Callable[[str], T], given: object) -> T:
     # str() would write a small float as 1e-05.
     text = f"{given:.9f}" if isinstance(given, float) and 0 < given < 1e-4 else str(given)
     try:
@@ -244,7 +238,7 @@ def parse_option(name: str, parse: Callable[[str], T], given: object) -> T:
         raise BadValue(str(error), option=name) from None
 
 
-def parse_list(name: str, parse: Callable[[str], T], given: Given) -> tuple[T, ...]:
+def parse_list[T](name: str, parse: Callable[[str], T], given: Given) -> tuple[T, ...]:
     if given is None:
         return ()
     parsed = []

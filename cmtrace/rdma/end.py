@@ -88,7 +88,7 @@ class End:
     remote_comm_id: int | None = None
     qp_type: str | None = None
     #: The other end, if it is on this host.
-    peer: "End | None" = None
+    peer: End | None = None
 
     #: The state of its id, or of its queue pair if it has no id.
     state: str | None = None

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterator
-from typing import TypeVar
 
 from cmtrace.events import NS_PER_S
 from cmtrace.model.paths import Endpoint
@@ -10,7 +9,6 @@ from cmtrace.rdma.decode import CmId, HookRecord, Id, Peer
 from cmtrace.rdma.end import End, Stage
 from cmtrace.rdma.mad import REQUESTS, Mad
 
-K = TypeVar("K")
 #: Linux resends a message for up to 98 s, so a finished end may be spoken of for that long.
 LINGER_NS = 120 * NS_PER_S
 _MAX_LINGERING = 1 << 14
@@ -217,7 +215,7 @@ class Ends:
             end.comm_id = comm_id
             self._store(self._by_comm_id, comm_id, end)
 
-    def _store(self, table: dict[K, End], key: K, end: End) -> None:
+    def _store[K](self, table: dict[K, End], key: K, end: End) -> None:
         table[key] = end
         if len(table) > self._capacity:
             self.evicted += table.pop(next(iter(table))).stage is not Stage.DONE

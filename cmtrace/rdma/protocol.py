@@ -5,12 +5,11 @@ from cmtrace.rdma.modules import BRINGING, MODULES, built_in
 from cmtrace.session.protocols import Protocol, register
 from cmtrace.session.session import Plan, Session
 from cmtrace.session.tracer import Tracer
+lazy from cmtrace.rdma.inventory import Lister
+lazy from cmtrace.rdma.tracer import RdmaTracer, plan
 
 
 def _start(session: Session) -> list[Tracer]:
-    from cmtrace.rdma.inventory import Lister
-    from cmtrace.rdma.tracer import RdmaTracer
-
     tracer = RdmaTracer(session) if session.filters.events else None
     tracers: list[Tracer] = [tracer] if tracer else []
     lists = session.options.lists_sockets or session.options.counts_sockets is not None
@@ -18,8 +17,6 @@ def _start(session: Session) -> list[Tracer]:
 
 
 def _plan(session: Session, choice: str) -> Plan:
-    from cmtrace.rdma.tracer import plan
-
     return plan(session, choice)
 
 

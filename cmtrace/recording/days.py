@@ -41,7 +41,7 @@ class Days:
             return given
         try:
             first, second = (_on_day(given, start_ns, days) for days in (0, 1))
-        except (ValueError, OverflowError):  # a damaged time, at an end of the calendar
+        except ValueError, OverflowError:  # a damaged time, at an end of the calendar
             return start_ns
         early_ns = start_ns - first
         if early_ns >= _MINUTE_NS and (

@@ -41,7 +41,7 @@ class Reader:
         self._recognised = False
         self._first_fault = ""
 
-    def __iter__(self) -> Generator[list[Event], None, None]:
+    def __iter__(self) -> Generator[list[Event]]:
         try:
             with closing(self._source):
                 for piece in self._lines:

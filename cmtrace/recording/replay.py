@@ -31,7 +31,7 @@ def find_files(paths: Iterable[Path]) -> list[Path]:
     found: dict[str, Path] = {}
     for path in paths:
         inside = [path]
-        if os.path.isdir(path):  # noqa: PTH112 - Path would raise; the reader says it better
+        if path.is_dir():
             named = (each for each in path.rglob("*") if _RECORDING_NAME.fullmatch(each.name))
             if not (inside := sorted(each for each in named if each.is_file())):
                 raise BadValue(

@@ -47,7 +47,7 @@ class Sources:
         if self.stopping:
             raise Stopped
 
-    def source(self, path: Path) -> "Source":
+    def source(self, path: Path) -> Source:
         try:
             is_file = str(path) != "-" and stat.S_ISREG(path.stat().st_mode)
         except OSError as error:

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from cmtrace import api
 from cmtrace.errors import CmtraceError, naming_descriptor_shortage
@@ -21,17 +21,15 @@ from cmtrace.run.request import Request
 from cmtrace.run.signals import stopping_on_signals
 from cmtrace.run.status import Progress, Status
 from cmtrace.views.several import Several
-
-if TYPE_CHECKING:
-    from cmtrace.recording.replay import Replay
-    from cmtrace.session.live import Live
+lazy from cmtrace.recording.replay import Replay
+lazy from cmtrace.session.live import Live
 
 #: After a command ends, its last connections may still be closing.
 _GRACE_S = 0.2
 
 
 def run(
-    request: Request, make_view: Callable[["Live | Replay"], View], status: Callable[[], int] = int
+    request: Request, make_view: Callable[[Live | Replay], View], status: Callable[[], int] = int
 ) -> NoReturn:
     """The view is made once the source works, and a failed start leaves no file changed.
 
@@ -46,7 +44,7 @@ def run(
 
 def run_live(
     request: Request,
-    make_view: Callable[["Live"], View],
+    make_view: Callable[[Live], View],
     as_caller: bool = True,
     status: Callable[[], int] = int,
 ) -> NoReturn:
@@ -60,7 +58,7 @@ def run_live(
     sys.exit(status())
 
 
-def _trace_command(request: Request, make_view: Callable[["Live"], View], as_caller: bool) -> int:
+def _trace_command(request: Request, make_view: Callable[[Live], View], as_caller: bool) -> int:
     """It never returns before the command has ended."""
     command = Child(request.command, request.data_on_stdout, as_caller)
     run = LiveRun(request.but(filters=request.filters.but(pid=(command.pid,))), command)
@@ -86,7 +84,7 @@ def _trace_command(request: Request, make_view: Callable[["Live"], View], as_cal
         return command.end()
 
 
-def _replay(request: Request, make_view: Callable[["Replay"], View]) -> None:
+def _replay(request: Request, make_view: Callable[[Replay], View]) -> None:
     progress, stopped = Progress(), False
     limits = (request.duration_ns, request.count, request.counted_by)
     events = api.open_recordings(
@@ -127,7 +125,7 @@ class LiveRun:
         self._stop_source: Callable[[], None] = lambda: None
         self._view = Several()
 
-    def open(self) -> "api.Events[Live]":
+    def open(self) -> api.Events[Live]:
         """Attaches the probes. The caller closes what it gives."""
         request = self._request
         limits = (request.duration_ns, request.count)
@@ -140,7 +138,7 @@ class LiveRun:
         self._stop_at = 0
         self._stop_source()
 
-    def feed(self, make_view: Callable[["Live"], View]) -> None:
+    def feed(self, make_view: Callable[[Live], View]) -> None:
         request, live = self._request, self._events.source
         with ExitStack() as stack:
             control = None
@@ -159,7 +157,7 @@ class LiveRun:
         say_hidden(self._events.hidden)
         live.session.detach_for_good()
 
-    def _start(self, make_view: Callable[["Live"], View]) -> None:
+    def _start(self, make_view: Callable[[Live], View]) -> None:
         live = self._events.source
         status = Status(live, bool(self._command), self._request.totals)
         status.say_banner()

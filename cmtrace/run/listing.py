@@ -8,14 +8,13 @@ from cmtrace.host.output import say
 from cmtrace.model.states import in_states
 from cmtrace.model.text import plural
 from cmtrace.run.request import Request
+lazy from cmtrace.recording.replay import find_files
 
 
 def list_sockets(
     request: Request, states: Collection[str], show: Callable[[list[Socket]], None]
 ) -> None:
     if request.read:
-        from cmtrace.recording.replay import find_files
-
         request.check_output_is_none_of(find_files(request.read))
         found = api.recorded_sockets(request.read, request.filters, say)
     else:

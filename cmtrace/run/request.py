@@ -48,10 +48,10 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     def data_on_stdout(self) -> bool:
         return self.format != "text" and str(self.output or "-") == "-"
 
-    def but(self, **changes: object) -> "Request":
+    def but(self, **changes: object) -> Request:
         return msgspec.structs.replace(self, **changes)
 
-    def with_options(self, **changes: object) -> "Request":
+    def with_options(self, **changes: object) -> Request:
         return self.but(options=self.options.but(**changes))
 
     def counted_in_kernel(
@@ -60,7 +60,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         timing: bool = False,
         max_ports: int = 0,
         labelling: Labelling = NO_LABELS,
-    ) -> "Request":
+    ) -> Request:
         """Unless --count or one of the fields needs the events one by one."""
         counting = Counting(tuple(fields), timing, max_ports=max_ports, labelling=labelling)
         if COUNTABLE.issuperset(counting.fields + labelling.fields) and not self.count:
@@ -68,7 +68,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             return self.with_options(counting=counting).but(counted_by=counted_by)
         return self
 
-    def for_people(self) -> "Request":
+    def for_people(self) -> Request:
         """Text that is asked for failures leaves the harmless ones out. Programs still get them."""
         filters = self.filters
         if (
@@ -79,7 +79,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             return self.but(filters=filters.but(harmless=False))
         return self
 
-    def with_phases(self) -> "Request":
+    def with_phases(self) -> Request:
         """Where the hooks allow."""
         return self.with_options(phases=self.options.phases or None)
 

@@ -5,16 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cmtrace import api
 from cmtrace.errors import BadValue
 from cmtrace.events import Event
 from cmtrace.model import values
 from cmtrace.model.filters import Filters
-
-if TYPE_CHECKING:
-    from cmtrace.session.live import Live
+lazy from cmtrace.session.live import Live
 
 _SWEEP_S = 1
 
@@ -49,7 +47,7 @@ def narrowed(filters: Filters, row: Mapping[str, Any]) -> Filters:
 
 
 class RowTrace:
-    def __init__(self, counting: "Live", row: Mapping[str, Any]) -> None:
+    def __init__(self, counting: Live, row: Mapping[str, Any]) -> None:
         """`counting` is the trace behind `top`. Its counts so far come in its next batches."""
         self._counting = counting
         options = counting.session.options.but(

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from cmtrace.events import KINDS, Lost
 from cmtrace.host.output import say
@@ -15,9 +14,8 @@ from cmtrace.model import shortages
 from cmtrace.model.batch import Batch, Health, View
 from cmtrace.model.filters import Filters
 from cmtrace.model.text import duration, endpoint, plural, printable, process
-
-if TYPE_CHECKING:
-    from cmtrace.session.live import Live
+lazy from cmtrace.session.live import Live
+lazy from cmtrace.tcp.hooks import LIMITS  # reading a recording needs nothing of the kernel's
 
 _BANNER_WIDTH = 80 - len("cmtrace: ")
 _COUNT = attrgetter("count")
@@ -27,7 +25,7 @@ _QUIET_S, _REDRAW_S = 1, 0.2
 
 
 class Status(View):
-    def __init__(self, live: "Live", of_command: bool = False, totals: bool = True) -> None:
+    def __init__(self, live: Live, of_command: bool = False, totals: bool = True) -> None:
         """`of_command` says that what is traced is a command that the run has started."""
         self._live, self._of_command, self._totals = live, of_command, totals
         self._events = self._failed = self._harmless = self._notes_said = 0
@@ -39,8 +37,6 @@ class Status(View):
         self._refusals_told: Counter[str] = Counter()
 
     def say_banner(self) -> None:
-        from cmtrace.tcp.hooks import LIMITS  # reading a recording needs nothing of the kernel's
-
         live = self._live
         ways = dict.fromkeys(live.traced, "by polling")
         ways |= {name: f"with {each.hooks} hooks" for name, each in live.probing.items()}
@@ -167,7 +163,7 @@ class Progress:
             self._draw_at = time.monotonic() + _REDRAW_S
             done = fraction()
             share = "" if done is None else f"{done:.0%}, "
-            self._line = f"reading: {share}{plural(self._events, 'event')}"
+            self._line = f"reading: {share}{plural(self._events - self._lost, 'event')}"
         elif self._drawn or not was_drawn:
             return
         print(f"\r{self._line}\x1b[K", end="", file=sys.stderr, flush=True)

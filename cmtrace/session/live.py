@@ -29,7 +29,7 @@ SWEEP_NS = NS_PER_S
 _NEVER = 1 << 63
 
 #: Every trace that holds something of the kernel's.
-_open: set["Live"] = set()
+_open: set[Live] = set()
 #: A fork waits for this, as a child could not finish what another thread has half closed.
 _freeing = threading.RLock()
 
@@ -101,7 +101,7 @@ class Live:
         self.session.state.until_ns = self.deadline_ns or 0
         self.session.state.enabled = not options.paused
 
-    def __enter__(self) -> "Live":
+    def __enter__(self) -> Live:
         return self
 
     def __exit__(self, *exception: object) -> None:

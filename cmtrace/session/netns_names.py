@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import TypeVar
 
 from cmtrace.events import NS_PER_S, Event
 from cmtrace.host import containers, nsfs, untrusted
@@ -21,7 +20,6 @@ from cmtrace.session.cgroup_names import Cgroup, CgroupNames
 from cmtrace.session.clock import Clock
 from cmtrace.session.netns_lives import NetnsLives
 
-T = TypeVar("T")
 #: An inode number and its life, which together never mean another namespace.
 _Namespace = tuple[int, int]
 #: A container's name, a pod, and the pod's namespace.
@@ -36,7 +34,7 @@ _SETTLING_S = 3
 _NOTICING_NS = 1_000_000
 
 
-def _sole(values: Iterable[T]) -> T | None:
+def _sole[T](values: Iterable[T]) -> T | None:
     distinct = set(values)
     return distinct.pop() if len(distinct) == 1 else None
 

@@ -10,7 +10,7 @@ from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from cmtrace.errors import ProbeBug, Unavailable, descriptor_shortage
 from cmtrace.host import cgroups, privileges
@@ -33,8 +33,8 @@ from cmtrace.session.netns_lives import LIST_NETNS, NetnsLives
 from cmtrace.session.netns_names import NetnsNames
 from cmtrace.session.owners import Owners
 from cmtrace.session.selection import Selection
+lazy from cmtrace.loader.bcc import Bcc
 
-T = TypeVar("T")
 CGROUP_NAME = Hook("request", "cgroup_name")
 _INITIAL_PID_NAMESPACE = 0xEFFFFFFC
 _POSSIBLE_CPUS = Path("/sys/devices/system/cpu/possible")
@@ -65,20 +65,14 @@ def _possible_cpus() -> int:
     return int(re.findall(r"\d+", _POSSIBLE_CPUS.read_text())[-1]) + 1
 
 
-def _bcc(tell: Callable[[str], None]) -> Engine:
-    from cmtrace.loader.bcc import Bcc
-
-    return Bcc(tell)
-
-
 def _open_engine(name: str, types: KernelTypes, tell: Callable[[str], None]) -> Engine:
     if name != "auto":
-        return _bcc(tell) if name == "bcc" else Libbpf(types.number)
+        return Bcc(tell) if name == "bcc" else Libbpf(types.number)
     try:
         return Libbpf(types.number)
     except Unavailable as no_libbpf:
         try:
-            engine = _bcc(tell)
+            engine = Bcc(tell)
         except Unavailable as no_bcc:
             remedy = f"{no_libbpf.remedy}; or for BCC, {no_bcc.remedy}"
             raise Unavailable(no_libbpf.reason, remedy) from None
@@ -150,7 +144,7 @@ class Session:
         """The capacity, on this kernel, of a large map that is mostly empty."""
         return usual if self._allocates_on_demand else usual // _PREALLOCATED_ONE_IN
 
-    def first_that_works(self, choices: Sequence[str], attempt: Callable[[str], T]) -> T:
+    def first_that_works[T](self, choices: Sequence[str], attempt: Callable[[str], T]) -> T:
         """Tries each choice of --hooks for real. If none works, a bug of ours is the error to
         raise, or else the last one's."""
         engine = self.engine

@@ -5,7 +5,8 @@ Reading a ruleset may take seconds. An event that needs one waits here, while th
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+lazy from concurrent import futures  # it is slow to import, and seldom needed
 
 from cmtrace.events import Event
 from cmtrace.firewall.firewalls import Finding, Firewalls
@@ -13,9 +14,6 @@ from cmtrace.host.clock import kernel_ns
 from cmtrace.tcp import causes, firewall, other_end
 from cmtrace.tcp.case import Case
 from cmtrace.tcp.lookups import Lookups
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
 
 #: How long a batch waits for new answers, which keeps events in order where rulesets are small.
 #: And how long the end of a trace waits.
@@ -26,7 +24,7 @@ _ANSWERED = ("no_listener", "firewall_reject")
 
 class _Waiting(NamedTuple):
     case: Case
-    answers: "list[Future[Any]]"
+    answers: list[futures.Future[Any]]
     take_in: Callable[[Case, list[Any]], None]
 
 
@@ -66,8 +64,6 @@ class Inquiry:
     def answered(self, final: bool) -> list[Event]:
         """The kept events that are complete now; or if this call is `final`, all of them."""
         if self._waiting and (final or not (self._behind or self.lookups.in_a_hurry())):
-            from concurrent import futures  # it is slow to import, and seldom needed
-
             answers = [answer for each in self._waiting for answer in each.answers]
             futures.wait(answers, _LAST_WAIT_S if final else _SHORT_WAIT_S)
         events, still = [], []

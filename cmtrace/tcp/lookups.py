@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from cmtrace.host import conntrack, holders, paths, processes, procnet, rdma_ids, sock_diag, symbols
 from cmtrace.host.namespaces import Namespaces
@@ -20,7 +20,6 @@ from cmtrace.tcp import rdma_listeners
 from cmtrace.tcp.listeners import Listener, Listeners
 from cmtrace.tcp.outcome import Outcome, OutcomeNames
 
-T = TypeVar("T")
 #: Each kind of question may take this share of a CPU, and this much at a stretch. However slow it
 #: is, it may be asked once a second.
 _SHARE, _STRETCH_S, _LONGEST_REST_S = 0.02, 0.5, 1.0
@@ -146,11 +145,11 @@ class Lookups:
         """Of the IPVS service at this address, if there is one."""
         return self._ask(paths.ipvs_service, self._namespaces, netns, address, port)
 
-    def _ask(self, question: Callable[..., T], *arguments: Hashable) -> T | None:
+    def _ask[T](self, question: Callable[..., T], *arguments: Hashable) -> T | None:
         ask = partial(self._ask_if_time_allows, question, arguments)
         return self._answers.get((question, arguments), ask, _KEPT_S)
 
-    def _ask_if_time_allows(
+    def _ask_if_time_allows[T](
         self, question: Callable[..., T], arguments: tuple[Hashable, ...]
     ) -> T | None:
         now = time.monotonic()

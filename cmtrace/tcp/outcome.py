@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
     def has(self, evidence: str) -> bool:
         return self.evidence[evidence]
 
-    def given(self, **evidence: bool) -> "Outcome":
+    def given(self, **evidence: bool) -> Outcome:
         """With what Python has found out since."""
         return self._replace(evidence={**self.evidence, **evidence})
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from cmtrace.events import Event, Reject, make
 from cmtrace.host import sock_diag
@@ -12,7 +12,6 @@ from cmtrace.host.namespaces import Namespaces, run_inside
 from cmtrace.session.session import Session
 from cmtrace.tcp.listeners import Listener, Listeners
 
-T = TypeVar("T")
 #: For more ports than this, it is quicker to ask for all of a namespace's listeners.
 _FEW_PORTS = 32
 
@@ -58,7 +57,7 @@ class Watched:
         present = {each.inode: each for each in self.inside(netns, ask) or ()}
         return [(each, present[each.inode]) for each in listeners if each.inode in present]
 
-    def inside(self, netns: int, function: Callable[[], T]) -> T | None:
+    def inside[T](self, netns: int, function: Callable[[], T]) -> T | None:
         with suppress(OSError):
             if path := self._path(netns):
                 return run_inside(path, function)

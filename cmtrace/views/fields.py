@@ -66,11 +66,11 @@ class FieldStream(View):
             )
 
     def _in_fixed_columns(self, cells: Sequence[str]) -> str:
-        return "  ".join(map(padded, cells, self._fixed)).rstrip()
+        return "  ".join(map(padded, cells, self._fixed, strict=False)).rstrip()
 
     def _fitted(self, events: list[Event], rows: list[list[str]], room: int) -> list[str]:
         widths = (max(map(width_of, column)) for column in zip(*rows, strict=True))
-        self._widest = [*map(max, self._widest, widths)]
+        self._widest = [*map(max, self._widest, widths, strict=False)]
         grid = plan([Column(field, loose=True) for field in self._fields], self._widest, room)
         paint, lines = self._output.paint, []
         if grid.heading() != self._heading:

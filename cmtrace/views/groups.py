@@ -58,7 +58,7 @@ class Figures:
         self.handshakes = self.handshakes or Histogram()
         return self.handshakes
 
-    def merge(self, other: "Figures") -> None:
+    def merge(self, other: Figures) -> None:
         self.connects += other.connects
         self.accepts += other.accepts
         self.failed += other.failed

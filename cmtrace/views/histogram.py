@@ -21,7 +21,7 @@ class Histogram:
         self._add(timing.bucket_ns, timing.samples, timing.max_ns)
         self.sum_ns += timing.sum_ns
 
-    def merge(self, other: "Histogram") -> None:
+    def merge(self, other: Histogram) -> None:
         for bucket_ns, samples in other.samples.items():
             self._add(bucket_ns, samples, other._largest[bucket_ns])
         self.sum_ns += other.sum_ns

@@ -8,7 +8,8 @@ import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+lazy from wsgiref.types import WSGIApplication
 
 from waitress import wasyncore
 from waitress.adjustments import Adjustments
@@ -17,9 +18,6 @@ from waitress.server import TcpWSGIServer
 
 from cmtrace.errors import CmtraceError
 from cmtrace.model.text import endpoint
-
-if TYPE_CHECKING:
-    from _typeshed.wsgi import WSGIApplication
 
 MAX_CLIENTS = 64
 #: From connecting to the end of the answer. Unlike waitress's idle timer, no byte renews it.
@@ -62,7 +60,7 @@ def _room_for_clients() -> int:
 
 
 def _listen(
-    application: "WSGIApplication", address: str, port: int, clients: int, sockets: dict[int, Any]
+    application: WSGIApplication, address: str, port: int, clients: int, sockets: dict[int, Any]
 ) -> _Listener:
     settings = Adjustments(
         threads=1,
@@ -87,7 +85,7 @@ def _listen(
 class Server:
     """Serves from two threads of its own, from when it is made until close()."""
 
-    def __init__(self, application: "WSGIApplication", address: str, port: int) -> None:
+    def __init__(self, application: WSGIApplication, address: str, port: int) -> None:
         # Its log is of clients that misbehave, which a stranger could fill.
         logging.getLogger("waitress").setLevel(logging.CRITICAL + 1)
         #: By descriptor, oldest first.

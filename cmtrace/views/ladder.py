@@ -41,7 +41,7 @@ class Ladder:
         end.append(event)
         return True
 
-    def absorb(self, part: "Ladder") -> None:
+    def absorb(self, part: Ladder) -> None:
         for role, events in part.ends.items():
             for event in events:
                 self.keep(role, event)

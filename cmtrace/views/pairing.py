@@ -80,7 +80,7 @@ class Identity:
                 self.places.add((side, event.host, event.netns))
         return True
 
-    def absorb(self, other: "Identity") -> None:
+    def absorb(self, other: Identity) -> None:
         self.conns |= other.conns
         self.opened = self.opened or other.opened
         if not self._is_full():
@@ -96,14 +96,14 @@ class Identity:
         waited = getattr(self.first, "handshake_ns", 0) or getattr(self.first, "queue_ns", 0)
         return self.first.time_ns - (waited or 0)
 
-    def clashes_with(self, other: "Identity") -> bool:
+    def clashes_with(self, other: Identity) -> bool:
         """Whether each has a socket of its own at the same end."""
         return not self.conns.keys().isdisjoint(other.conns)
 
-    def shares_netns(self, other: "Identity") -> bool:
+    def shares_netns(self, other: Identity) -> bool:
         return any(ours[1:] == theirs[1:] for ours in self.places for theirs in other.places)
 
-    def is_surely(self, other: "Identity") -> bool:
+    def is_surely(self, other: Identity) -> bool:
         if self.clashes_with(other):
             return False
         if self.opened and other.opened:
@@ -114,7 +114,7 @@ class Identity:
             return False
         return not (self.flows and other.flows and self.stems().isdisjoint(other.stems()))
 
-    def is_translated(self, other: "Identity", crowded: bool) -> bool:
+    def is_translated(self, other: Identity, crowded: bool) -> bool:
         """Whether they are one attempt, on the two sides of a NAT that neither knows of."""
         if self.clashes_with(other) or (self.opened and other.opened):
             return False
@@ -129,7 +129,7 @@ class Identity:
         same_server = bool(self._servers() & other._servers())
         return same_attempt and same_server and (same_port or not crowded)
 
-    def is_renumbered(self, other: "Identity", several_hosts: bool) -> bool:
+    def is_renumbered(self, other: Identity, several_hosts: bool) -> bool:
         """Whether they are two lone ends, with a middlebox that rewrites sequence numbers between
         them. On one host, equal addresses are more likely to be those of unrelated namespaces,
         unless the client's number is the same, as it is through a SYN proxy."""

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
+lazy from tabulate import tabulate  # importing it takes longer than loading the probes
+
 from cmtrace.events import FIELDS, FILTERS_FIELDS, Event, Reject
 from cmtrace.host.output import Output
 from cmtrace.model.batch import Batch, View
@@ -85,8 +87,6 @@ def draw(
         # tabulate takes every character for one cell.
         fits = table.isascii() and max(map(len, table.split("\n"))) <= room
         return table if fits else _draw_within(headings, rows, numbers, room)
-    from tabulate import tabulate  # importing it takes longer than loading the probes
-
     if len(rows) > _MANY_ROWS:
         return _draw_many(headings, rows, numbers)
     aligned = ["left"] * (len(headings) - numbers) + ["right"] * numbers

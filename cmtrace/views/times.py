@@ -14,7 +14,7 @@ def _local_second(second: str) -> str:
     """Such as 2026-03-01T14:02:11+01:00."""
     try:
         return datetime.fromtimestamp(parse_second(second)).astimezone().isoformat()
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return f"{second}+00:00"
 
 

@@ -4,11 +4,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.guest.systems import PROJECT
+from tests.guest.systems import PROJECT, PYTHON
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 ENVIRONMENT = {
-    "PATH": "/usr/bin:/usr/sbin",
+    "PATH": "/usr/local/bin:/usr/bin:/usr/sbin",
     "HOME": "/root",
     "LANG": "C.UTF-8",
     "CMTRACE_GUEST": "1",
@@ -41,13 +41,13 @@ def copy_to(folder):
     (folder / "results").mkdir()
 
 
-def run_python(system, folder, arguments, headers=None, input=None):
+def run_python(system, folder, arguments, headers=None, input=None, python=PYTHON):
     """Runs a system's Python on this machine's kernel, which is far quicker than a guest."""
     headers = headers or system
     places = [system.root, folder, headers.root, headers.release]
     emulator = [] if system.architecture == "amd64" else [f"qemu-{system.machine}-static"]
     command = ["unshare", "--mount", "sh", "-ec", _ENTER, "sh", *places]
-    command += [*emulator, "/usr/bin/python3", *arguments]
+    command += [*emulator, python, *arguments]
     result = subprocess.run(command, env=ENVIRONMENT, input=input, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout

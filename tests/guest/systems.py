@@ -1,10 +1,11 @@
-"""The systems that users run: each a Debian suite with its own kernel, libbpf, BCC and Python."""
+"""The systems that users run: each a Debian suite with its own kernel, libbpf and BCC."""
 
 import fcntl
 import hashlib
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +32,9 @@ _PYTHON_PACKAGES = """
 """
 #: Where a guest has this checkout.
 PROJECT = "/opt/cmtrace"
-_LAUNCHER = "#!/usr/bin/python3\nfrom cmtrace.cli import main\nmain()\n"
+#: It runs cmtrace and the tests. The suite's own, in /usr/bin, only runs BCC.
+PYTHON = "/usr/local/bin/python3"
+_LAUNCHER = f"#!{PYTHON}\nfrom cmtrace.cli import main\nmain()\n"
 
 
 class System(NamedTuple):
@@ -73,7 +76,7 @@ SYSTEMS = {
         System("6.12", "trixie"),
         System("newest", "sid", kernels=("sid", "trixie-backports")),
         System("arm64", "bookworm", "arm64"),
-        # Debian 11's own Python is too old for the tests.
+        # Debian 11's own libbpf is too old, and the tests need both engines.
         System("5.10", "bookworm", kernels=("bullseye",)),
         # Ubuntu 22.04 has the same BCC 0.18, and a libbpf as old.
         System("bullseye", "bullseye", tools="ibverbs-providers rdmacm-utils", runs_tests=False),
@@ -103,9 +106,10 @@ def make_disk(folder, disk, size):
 
 
 def _install_python_packages(system, requirements):
-    version = (system.root / "usr/bin/python3").readlink().name.removeprefix("python")
-    site = system.root / f"usr/local/lib/python{version}/dist-packages"
-    wheels.install(requirements, version, system.machine, site)
+    site = system.root / f"usr/local/lib/{debian.PYTHON}/dist-packages"
+    wheels.install(requirements, debian.PYTHON_VERSION, system.machine, site)
+    (system.root / PYTHON[1:]).parent.mkdir(exist_ok=True)
+    (system.root / PYTHON[1:]).symlink_to(f"../../bin/{debian.PYTHON}")
     (site / "cmtrace.pth").write_text(f"{PROJECT}\n")
     (system.root / "usr/bin/cmtrace").write_text(_LAUNCHER)
     (system.root / "usr/bin/cmtrace").chmod(0o755)
@@ -113,11 +117,11 @@ def _install_python_packages(system, requirements):
 
 def _compile_python(system, folder, seen_at):
     """A guest would be slow at it. Bytecode does not depend on the architecture."""
-    command = ["/usr/bin/python3", "-m", "compileall", "-qq", "-x", "/test/"]
-    if system.architecture == "amd64":
-        subprocess.run(["chroot", system.root, *command, seen_at])
-    else:
-        subprocess.run([*command, "-d", seen_at, folder])
+    arguments = ["-m", "compileall", "-qq", "-x", "/test/"]
+    if folder.name == debian.PYTHON:
+        subprocess.run([sys.executable, *arguments, "-d", seen_at, folder])
+    elif system.architecture == "amd64":
+        subprocess.run(["chroot", system.root, "/usr/bin/python3", *arguments, seen_at])
 
 
 def _make_bootable(system, requirements):
@@ -148,6 +152,9 @@ def build(system):
         programs = debian.archive(system.suite, system.architecture)
         wanted = [*_BCC, *_TO_BOOT.split(), *system.tools.split()]
         parts = [(programs, programs.closure(wanted)), _kernel(system)]
+        if system.runs_tests:  # with the C library that it needs, in place of the suite's
+            pythons = debian.archive(debian.PYTHON_SUITE, system.architecture)
+            parts += [(pythons, sorted({*pythons.closure([debian.PYTHON])} - {*parts[0][1]}))]
         if system.architecture != "amd64":  # for its BCC, outside a guest
             emulators = debian.archive(system.suite, "amd64")
             parts += [(emulators, [f"qemu-user-static={emulators.version('qemu-user-static')}"])]

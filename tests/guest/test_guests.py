@@ -26,7 +26,7 @@ def test_bcc_compiles_against_another_releases_headers(farm, tmp_path, compiler,
         request = bcc.compiler_request(open_object(name), [program])
         request = request.replace(str(project.REPOSITORY), systems.PROJECT)
         script = ["-I", "cmtrace/loader/bcc_compiler.py"]
-        answer = project.run_python(compiler, tmp_path, script, headers, input=request)
+        answer = project.run_python(compiler, tmp_path, script, headers, request, bcc.PYTHONS[0])
         assert len(json.loads(answer)[program]) > 1000
 
 

@@ -12,8 +12,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from cmtrace.host.namespaces import CLONE_NEWNET, run_inside
-from cmtrace.host.syscalls import libc, syscall
+from cmtrace.host.namespaces import run_inside
 from tests.conftest import IN_GUEST
 
 #: On a slow, busy machine, a tracer in a guest can take over two minutes to start.
@@ -27,7 +26,7 @@ class Namespace:
 
     def __init__(self):
         def make():
-            assert libc.unshare(CLONE_NEWNET) == 0, "the live tests need root"
+            os.unshare(os.CLONE_NEWNET)
             self.fd = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
         thread = threading.Thread(target=make)
@@ -187,7 +186,7 @@ class Actor:
         self.pid = os.fork()
         if not self.pid:
             try:
-                syscall("setns", namespace.fd, CLONE_NEWNET)
+                os.setns(namespace.fd, os.CLONE_NEWNET)
                 os.closerange(3, theirs.fileno())
                 os.closerange(theirs.fileno() + 1, 1 << 16)
                 Path("/proc/self/comm").write_bytes(os.fsencode(comm))

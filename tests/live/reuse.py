@@ -11,7 +11,7 @@ from tests.live import loads
 from tests.live.actors import Namespace
 from tests.live.world import eventually
 
-_CLONE3, _CLONE_NEWUTS = 435, 0x04000000
+_CLONE3 = 435
 
 
 def fork_as(pid):
@@ -51,11 +51,11 @@ def knock_as_orphan(port):
 def _take_numbers_below(inode, kept):
     """The kernel gives out the lowest that is free, to any kind of namespace."""
     while True:
-        assert libc.unshare(_CLONE_NEWUTS) == 0
+        os.unshare(os.CLONE_NEWUTS)
         fd = os.open("/proc/thread-self/ns/uts", os.O_RDONLY)
         if os.fstat(fd).st_ino >= inode:
             os.close(fd)
-            libc.unshare(_CLONE_NEWUTS)  # this frees the last one at once
+            os.unshare(os.CLONE_NEWUTS)  # this frees the last one at once
             return
         kept.append(fd)
 

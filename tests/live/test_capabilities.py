@@ -32,7 +32,7 @@ BITS = {
 }
 LEAST = "BPF PERFMON"
 PARANOIA = Path("/proc/sys/kernel/perf_event_paranoid")
-_KEEP_CAPABILITIES, _DUMPABLE, _CLONE_NEWNS, _NOBODY = 8, 4, 0x20000, 65534
+_KEEP_CAPABILITIES, _DUMPABLE, _NOBODY = 8, 4, 65534
 _tracers = []
 
 
@@ -138,7 +138,7 @@ def test_debian_keeps_perf_events_for_sys_admin_and_upstream_does_not(net, hooks
 
 
 def unmount_tracefs():
-    assert libc.unshare(_CLONE_NEWNS) == 0
+    os.unshare(os.CLONE_NEWNS)
     subprocess.run(["umount", "/sys/kernel/tracing"], check=True)
 
 

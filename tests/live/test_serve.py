@@ -76,9 +76,8 @@ def scrape_past_idle_clients(count):
 def test_idle_clients_take_no_threads_and_not_the_last_descriptors(net, program):
     unlimited = serve(net, program, 9748, net.near)
     held = [str(link.readlink()) for link in Path(f"/proc/{unlimited.pid}/fd").iterdir()]
-    limit = (
-        len(held) + held.count("anon_inode:bpf-map") + 10
-    )  # libbpf copies each map's as it loads
+    # libbpf copies each map's descriptor as it loads.
+    limit = len(held) + held.count("anon_inode:bpf-map") + 10
     tracer = serve(net, program, 9747, net.near, prefix=["prlimit", f"--nofile={limit}"])
     said = tracer.err.read_text()
     page = net.client.call(scrape_past_idle_clients, 1000)

@@ -44,7 +44,7 @@ def start(stack, application=application):
 
 
 def get(path="/"):
-    return f"GET {path} HTTP/1.1\r\n\r\n".encode()
+    return f"GET {path} HTTP/1.1\r\nHost: db1\r\n\r\n".encode()
 
 
 def readable(client, timeout_s):
@@ -104,7 +104,7 @@ def test_idle_trickling_and_unreading_clients_time_out(stack, monkeypatch):
     ("sent", "status"),
     [
         (get("/" + "a" * 65_536), b" 431 "),
-        (b"POST / HTTP/1.1\r\nContent-Length: 1000000\r\n\r\n", b" 413 "),
+        (b"POST / HTTP/1.1\r\nHost: db1\r\nContent-Length: 1000000\r\n\r\n", b" 413 "),
         (b"\x16\x03\x01 not HTTP\r\n\r\n", b" 400 "),
         (get() * 100, b" 200 "),
     ],

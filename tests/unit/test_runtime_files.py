@@ -70,6 +70,20 @@ LAYOUTS = {
     "cri-o's sandbox": ({CRIO_BUNDLE: {"annotations": kubelets("POD")}}, SANDBOX),
     "containerd": ({f"{TASKS}/k8s.io/{ID}/config.json": CRI}, IN_SHOP),
     "containerd's sandbox": ({f"{TASKS}/k8s.io/{ID}/config.json": cri("sandbox")}, SANDBOX),
+    "containerd's state": (
+        {
+            "/etc/containerd/config.toml": "'state' = '/srv/state'\n[plugins.x]\nstate = '/no'",
+            f"{TASKS.replace('/run/containerd', '/srv/state')}/k8s.io/{ID}/config.json": CRI,
+        },
+        IN_SHOP,
+    ),
+    "a storage.conf that is no TOML": (
+        {
+            "/etc/containers/storage.conf": "[storage\ngraphroot = 1",
+            f"{STORE}/overlay-containers/containers.json": listed(),
+        },
+        WEB,
+    ),
     "k3s": ({f"{TASKS.replace('/run', '/run/k3s', 1)}/k8s.io/{ID}/config.json": CRI}, IN_SHOP),
     "nerdctl": (NERDCTL, WEB),
     "nerdctl rename": (NERDCTL | {"/var/lib/nerdctl/1935db59/names/default/new": ID}, Names("new")),
@@ -102,7 +116,7 @@ def test_names(tmp_path, layout):
     [
         {MY_LIST: listed()},
         {
-            f"{ME.pw_dir}/.config/containers/storage.conf": 'graphroot = "/scratch/$USER"',
+            f"{ME.pw_dir}/.config/containers/storage.conf": 'storage.graphroot = "/scratch/$USER"',
             f"/scratch/{ME.pw_name}/overlay-containers/containers.json": listed(),
         },
         docker(f"{ME.pw_dir}/.local/share/docker", labels={}),

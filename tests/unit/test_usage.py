@@ -43,7 +43,7 @@ def invoke(line):
         ("--since 10m", "--read"),
         ("--read nowhere.jsonl", "'nowhere.jsonl'"),
         pytest.param(f"--read {'n' * 300}", "cannot read 'nnn", id="a path that stat refuses"),
-        pytest.param(f"--read x -o {'n' * 300}", "cannot use 'nnn", id="such an output"),
+        pytest.param(f"--read - -o {'n' * 300}", "cannot create 'nnn", id="such an output"),
         ("--read - --hooks kprobe", "--hooks"),
         ("--pid 1 -- true", "'true'"),
         ("--port 80 summary", "'summary'"),

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import msgspec
+
 from cmtrace.host.runtimes.files import Bundle, Files, Names, names
 from cmtrace.model.containers import is_full_id
 
@@ -14,9 +16,13 @@ _STATES = (
 _NERDCTL = "/var/lib/nerdctl"
 
 
+class _Settings(msgspec.Struct):
+    state: str = ""
+
+
 def _namespaces(files: Files) -> Iterator[tuple[str, str]]:
     """Each of containerd's namespaces, with the folder of its bundles."""
-    chosen = files.setting("/etc/containerd/config.toml", "state")
+    chosen = (files.toml("/etc/containerd/config.toml", _Settings) or _Settings()).state
     for state in dict.fromkeys(filter(None, (chosen, *_STATES))):
         tasks = f"{state}/io.containerd.runtime.v2.task"
         yield from ((namespace, f"{tasks}/{namespace}") for namespace in files.entries(tasks))

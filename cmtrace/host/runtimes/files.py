@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 
 from cmtrace.host import untrusted
 
-T = TypeVar("T")
 #: The longest that Kubernetes allows.
 MAX_NAME = 253
 _MOST_KEPT = 4096
@@ -74,23 +73,20 @@ class Files:
         self._owner = user.uid if user else None
         self._parsed: dict[str, tuple[object, Any]] = {}
 
-    def json(self, path: str, shape: type[T]) -> T | None:
+    def json[T](self, path: str, shape: type[T]) -> T | None:
         return self._kept(path, lambda full: untrusted.read_json(full, shape, self._owner))
 
     def text(self, path: str) -> str:
         raw = self._kept(path, lambda full: untrusted.read(full, self._owner))
         return raw.decode(errors="replace") if raw else ""
 
-    def setting(self, path: str, key: str) -> str | None:
-        """The first text that a TOML file gives this key. Python 3.10 has no parser for those."""
-        pattern = rf"""^[ \t]*{key}[ \t]*=[ \t]*["']([^"'\n]{{1,1024}})["']"""
-        found = re.search(pattern, self.text(path), re.MULTILINE)
-        return found[1] if found else None
+    def toml[T](self, path: str, shape: type[T]) -> T | None:
+        return self._kept(path, lambda full: untrusted.read_toml(full, shape, self._owner))
 
     def entries(self, folder: str) -> list[str]:
         return untrusted.entries(self._root + folder)
 
-    def _kept(self, path: str, parse: Callable[[str], T]) -> T | None:
+    def _kept[T](self, path: str, parse: Callable[[str], T]) -> T | None:
         if not (version := untrusted.version(self._root + path)):
             self._parsed.pop(path, None)
             return None

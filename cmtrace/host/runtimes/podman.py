@@ -17,16 +17,31 @@ class _Stored(msgspec.Struct):
     names: list[str] | None = None
 
 
+class _Storage(msgspec.Struct):
+    graphroot: str = ""
+    runroot: str = ""
+    rootless_storage_path: str = ""
+
+
+class _Settings(msgspec.Struct):
+    storage: _Storage
+
+
+def _storage(files: Files, path: str) -> _Storage:
+    return settings.storage if (settings := files.toml(path, _Settings)) else _Storage()
+
+
 def _stores(files: Files, roots_files: Files) -> list[str]:
     """The lasting one, and the one under /run."""
+    roots = _storage(roots_files, _SETTINGS)
     if not (user := files.user):
         return [
-            files.setting(_SETTINGS, "graphroot") or "/var/lib/containers/storage",
-            files.setting(_SETTINGS, "runroot") or "/run/containers/storage",
+            roots.graphroot or "/var/lib/containers/storage",
+            roots.runroot or "/run/containers/storage",
         ]
     lasting = (
-        files.setting(f"{user.home}/.config/containers/storage.conf", "graphroot")
-        or roots_files.setting(_SETTINGS, "rootless_storage_path")
+        _storage(files, f"{user.home}/.config/containers/storage.conf").graphroot
+        or roots.rootless_storage_path
         or "$HOME/.local/share/containers/storage"
     )
     return [
