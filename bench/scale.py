@@ -26,6 +26,7 @@ from tabulate import tabulate
 
 from bench.load import TRACER_CPU, isolate
 from bench.process import CMTRACE, cpu_s, memory_mib
+from cmtrace.host.syscalls import syscall
 
 _METRICS = "127.0.0.1:9747"
 VIEWS = {
@@ -173,7 +174,7 @@ class Running:
 
     def terminate(self) -> tuple[float, float]:
         """Gives the seconds that it took to exit, and its peak memory in MiB."""
-        ended, poller = os.pidfd_open(self._process.pid), select.poll()
+        ended, poller = syscall("pidfd_open", self._process.pid, 0), select.poll()
         poller.register(ended)
         began = time.perf_counter()
         self._process.send_signal(signal.SIGTERM)

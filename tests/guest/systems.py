@@ -111,8 +111,8 @@ def _install_python_packages(system, requirements):
     (system.root / PYTHON[1:]).parent.mkdir(exist_ok=True)
     (system.root / PYTHON[1:]).symlink_to(f"../../bin/{debian.PYTHON}")
     (site / "cmtrace.pth").write_text(f"{PROJECT}\n")
-    (system.root / "usr/bin/cmtrace").write_text(_LAUNCHER)
-    (system.root / "usr/bin/cmtrace").chmod(0o755)
+    (system.root / "usr/local/bin/cmtrace").write_text(_LAUNCHER)
+    (system.root / "usr/local/bin/cmtrace").chmod(0o755)
 
 
 def _compile_python(system, folder, seen_at):

@@ -10,6 +10,8 @@ import pytest
 from tests.live import loads
 from tests.live.world import CALL_HOOKS, CLIENT, PORT, SERVER, both_versions, eventually, only
 
+MPTCP = 262  # conda's Python has no socket.IPPROTO_MPTCP
+
 
 @both_versions
 def test_101_connections(world, ip):
@@ -62,9 +64,9 @@ def test_dual_stack_sockets_show_ipv4(world):
 @both_versions
 @pytest.mark.kernel_has("mptcp")
 def test_mptcp(world, ip):
-    listener = world.server.listen(SERVER[ip], PORT, protocol=socket.IPPROTO_MPTCP)
+    listener = world.server.listen(SERVER[ip], PORT, protocol=MPTCP)
     for _ in range(11):  # the server's close races with the subflow's FIN
-        client = world.client.connect(SERVER[ip], PORT, protocol=socket.IPPROTO_MPTCP)
+        client = world.client.connect(SERVER[ip], PORT, protocol=MPTCP)
         client.send(b"x")
         server = listener.take()
         server.recv(1)
@@ -80,8 +82,8 @@ def test_mptcp(world, ip):
 @pytest.mark.needs(*CALL_HOOKS)
 @pytest.mark.kernel_has("mptcp")
 def test_mptcp_that_no_one_takes_has_no_accept(world):
-    listener = world.server.listen(SERVER[4], PORT, protocol=socket.IPPROTO_MPTCP)
-    world.client.connect(SERVER[4], PORT, protocol=socket.IPPROTO_MPTCP)
+    listener = world.server.listen(SERVER[4], PORT, protocol=MPTCP)
+    world.client.connect(SERVER[4], PORT, protocol=MPTCP)
     eventually(lambda: "tcp-ulp-mptcp" in world.far.run("ss", "-ti", "state", "established"))
     listener.close()
     eventually(lambda: [e for e in world.outcomes() if (e.event, e.role) == ("close", "server")])
