@@ -9,6 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -34,6 +35,8 @@ def entries(tracer: Tracer) -> dict[str, int]:
 
 def hold_open(pairs: int, tracer: Tracer) -> None:
     """Each child has an address of its own, as one address has too few ports."""
+    # The other thread only reads the tracer's output, and no child touches that.
+    warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
     release = os.pipe()
     children: list[int] = []
     for first in range(0, pairs, _PAIRS_IN_PROCESS):

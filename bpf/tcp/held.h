@@ -96,5 +96,4 @@ INLINE void on_destroy(struct sock *sk)
 	forget_setup(sk);
 }
 
-ON_TRACEPOINT(tcp_destroy_sock, on_destroy(PTR(0)))
 ON_REQUEST(release, WITH_RECORD(on_release_request(record, PTR(0), ARG(1))))

@@ -11,7 +11,8 @@ struct listen_call {
 };
 DEFINE_SECTION(listen_call, 2);
 
-/* The change that was last handled on this CPU: the socket's address plus its new state. */
+/* The change that was last handled on this CPU: the socket's address plus its new state, or
+ * plus 0 as it is freed. */
 DEFINE_MAP(last_change, PERCPU_ARRAY, 1, u32, u64);
 
 /* The socket that last began to listen on this CPU. */
@@ -352,7 +353,18 @@ INLINE bool change_was_skipped(struct sock *sk, int new)
 	return true;
 }
 
+/* Or the socket's entry would stay until its address is reused. A second run does no harm. */
+INLINE bool destroy_was_skipped(struct sock *sk)
+{
+	if (swap_last_change(0) == (u64)sk)
+		return false;
+	COUNT(rescued);
+	return true;
+}
+
 #define HANDLE_STATE_CHANGE WITH_RECORDS(OUTBOX_RECORDS, on_state_change(record, PTR(0), ARG(1), ARG(2)))
 
 ON_TRACEPOINT(inet_sock_set_state, HANDLE_STATE_CHANGE; swap_last_change(ARG(0) + (int)ARG(2)))
 ON_TRACEPOINT(skipped_inet_sock_set_state, if (change_was_skipped(PTR(0), ARG(2))) HANDLE_STATE_CHANGE)
+ON_TRACEPOINT(tcp_destroy_sock, on_destroy(PTR(0)); swap_last_change(ARG(0)))
+ON_TRACEPOINT(skipped_tcp_destroy_sock, if (destroy_was_skipped(PTR(0))) on_destroy(PTR(0)))

@@ -65,7 +65,7 @@ def choose(choice: str, kinds: Collection[str], phases: bool, drops: bool = True
     """In the order of attaching: what frees an entry comes before what makes one."""
     if not kinds:
         return []
-    hooks = [RELEASE, Hook("tracepoint", "tcp_destroy_sock")]
+    hooks = [RELEASE, *with_stand_in("tcp_destroy_sock")]
     if choice in CALL_KINDS:
         hooks += _call_hooks(choice, phases)
     hooks += [Hook("tracepoint", "tcp_receive_reset"), Hook("tracepoint", "tcp_retransmit_skb")]

@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 
+from cmtrace.loader.hooks import Hook
 from tests.live import loads
 from tests.live.actors import Namespace, family_of
 from tests.live.world import NO_LINGER, PORT, SERVER, both_versions, drained, eventually, only
@@ -41,6 +42,21 @@ def test_without_a_gap_nothing_is_counted(net, tracer):
     net.client.call(loads.churn, PORT, 101)
     reset(net.pair()[0])
     assert finish(tracer)[1] == 0
+
+
+def test_the_stand_in_frees_the_entries_that_the_first_program_misses(net, tracer):
+    session = tracer.source.session
+    session.probes[0].detach([Hook("tracepoint", "tcp_destroy_sock")])
+
+    def ends():
+        return sum(not entry.listener for _, entry in session.maps["conns"].items())
+
+    client, server = net.pair()
+    assert ends() == 2
+    reset(client)
+    server.close()
+    eventually(lambda: not ends(), "both entries to go")
+    assert session.state.rescued >= 2 and finish(tracer)[1] == 0
 
 
 def test_a_missed_change_is_counted_at_the_next(net, tracer):
