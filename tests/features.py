@@ -8,13 +8,13 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+MPTCP = 262  # conda's Python has no socket.IPPROTO_MPTCP
 _SO_NETNS_COOKIE = 71
 _BTF = Path("/sys/kernel/btf")
 #: Each is known by a name in the kernel's BTF. The others are tried.
 _NAMES = {
     "drop_reasons": "SKB_DROP_REASON_IP_INNOROUTES",
     "growing_maps": "bpf_mem_alloc",
-    "mptcp": "mptcp_sock",
     "plain_loads": "bpf_rdonly_cast",
 }
 
@@ -27,6 +27,10 @@ def kernel_has(feature):
     if feature == "namespace_cookies":
         with socket.socket() as handle, suppress(OSError):
             return bool(handle.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8))
+        return False
+    if feature == "mptcp":  # a kernel may have it, but switched off
+        with suppress(OSError), socket.socket(proto=MPTCP):
+            return True
         return False
     if feature == "ib_create_qp_user":  # once ib_core is loaded
         return f" {feature}\t" in Path("/proc/kallsyms").read_text()

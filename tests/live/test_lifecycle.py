@@ -7,10 +7,9 @@ from collections import Counter
 
 import pytest
 
+from tests.features import MPTCP
 from tests.live import loads
 from tests.live.world import CALL_HOOKS, CLIENT, PORT, SERVER, both_versions, eventually, only
-
-MPTCP = 262  # conda's Python has no socket.IPPROTO_MPTCP
 
 
 @both_versions
