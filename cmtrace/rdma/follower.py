@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from cmtrace.events import Call
-from cmtrace.rdma import callers
+from cmtrace.rdma import callers, recovery
 from cmtrace.rdma.callers import Callers
 from cmtrace.rdma.decode import Caller, CmId, HookRecord, Id, Resource
 from cmtrace.rdma.end import End, Stage
@@ -83,8 +83,9 @@ class Follower:
             self._recovery.login(record, record.login)
         elif record.site in callers.MODULES:
             self._callers.transport(record, self._caller_of(record))
-        else:
+        elif record.site in recovery.SITES:
             self._recovery.follow(record)
+        # The rest are the kernel's own refusals, on an id that nobody has. Their messages show.
         return None
 
     def _follow_port(self, record: HookRecord) -> None:

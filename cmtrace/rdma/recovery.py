@@ -18,6 +18,8 @@ _WORKS = {
     "nvme_rdma_error_recovery_work": ("nvme_rdma", "the NVMe host gave the connection up"),
     "nvmet_fatal_error_handler": ("nvmet_rdma", "the NVMe target gave the controller up"),
 }
+#: Those whose records Recovery.follow() takes.
+SITES = (*_WORKS, "nvme_rdma_timeout", "ib_wc_status_msg")
 _NFS = {
     "xprt_rdma_timer": "the NFS client gave the connection up, as a call timed out",
     "xprt_force_disconnect": "the NFS client gave the connection up after an error on it",

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
@@ -47,6 +48,16 @@ def test_each_message_shows_once_and_no_end_has_two_outcomes(steps):
     for conn in {conn for _, conn in counts}:
         assert counts["connect", conn] + counts["accept", conn] + counts["reject", conn] <= 1
         assert counts["close", conn] <= 1
+
+
+@pytest.mark.parametrize("site", ["ib_send_cm_sidr_rep", "ib_send_cm_rej"])
+def test_a_call_on_an_id_that_has_no_handler_makes_no_end(site):
+    """So the kernel refuses a request itself. Where that call is inlined, no hook sees it."""
+    follower, counts = follow([])
+    follower.follow(HookRecord(site, 1, 1))
+    follower.follow(HookRecord(site, 2, 2, returned=True))
+
+    assert not counts and not follower.all()
 
 
 QP_STEPS = st.tuples(
