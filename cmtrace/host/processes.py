@@ -6,12 +6,15 @@ from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+_PF_KTHREAD = 0x200000
+
 
 class Process(NamedTuple):
     pid: int
     parent: int
     comm: bytes
     started: int
+    is_kernel_thread: bool
 
 
 def pids() -> list[int]:
@@ -31,8 +34,8 @@ def describe(pid: int) -> Process | None:
     head, _, tail = read(pid, "stat").rpartition(b") ")
     if not head:
         return None
-    fields = tail.split()
-    return Process(pid, int(fields[1]), head.partition(b"(")[2][:15], int(fields[19]))
+    fields, comm = tail.split(), head.partition(b"(")[2][:15]
+    return Process(pid, int(fields[1]), comm, int(fields[19]), bool(int(fields[6]) & _PF_KTHREAD))
 
 
 def oldest_first(skip: Container[int] = ()) -> list[Process]:
@@ -101,4 +104,5 @@ def _insiders_first(namespace: int) -> Iterator[Process]:
     everyone = set(pids())
     inside = {pid for pid in everyone if netns(pid) == namespace}
     for group in (inside, everyone - inside):
-        yield from _by_age(group)
+        # Kernel threads hold no descriptor, and are many and old enough to use up the time.
+        yield from (process for process in _by_age(group) if not process.is_kernel_thread)
