@@ -34,7 +34,7 @@ def _netns_of(listener: Id) -> int | None:
     if not listener.module or (listener.module == "rpcrdma" and not _host_serves_nfs(listener)):
         return None
     thread = processes.describe(_KTHREADD)
-    return processes.netns(_KTHREADD) if thread and thread.comm == b"kthreadd" else None
+    return processes.netns(_KTHREADD) if thread and thread.is_kernel_thread else None
 
 
 def _host_serves_nfs(listener: Id) -> bool:
