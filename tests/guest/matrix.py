@@ -26,6 +26,7 @@ SUITES = {
     "example": _files("first_example"),
     "filters": _files("filters"),
     "owners": _files(*_OWN_TRACERS),
+    "mptcp": [*_files("lifecycle"), "-k", "mptcp"],
     "scenarios": ["tests/live", "--spread", *(f"--ignore={file}" for file in _files(*_APART))],
     "concurrency": _files("concurrency"),
     "preemption": _files("preemption"),
@@ -90,6 +91,7 @@ MORE = [
         ("newest", {"scenarios": EVERY_KIND, "example": "fentry"}),
         ("6.1", {"capabilities": "", "owners": "kprobe", "filters": "kprobe"}),
         ("6.1", {"readme": "", "bcc": ""}),
+        ("newest", {"mptcp": "syscall,tracepoint"}),
     )
 ]
 MORE += [
