@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import subprocess
+from operator import itemgetter
 
 import pytest
 
@@ -89,7 +90,11 @@ def test_perftest_without_the_cm(trace, perftest):
     pairs = []
     for program in programs:
         events = trace.wait(4, pid=program.pid)
-        assert trace.story(pid=program.pid) == ["connect", "connect", "close", "close"]
+        # The server's stay in RTR, so one's connect may be held until after the other's close.
+        by_time = sorted(events, key=itemgetter("time"))
+        assert [e["event"] for e in by_time] == ["connect", "connect", "close", "close"]
+        for qpn in {e["qpn"] for e in events}:
+            assert trace.story(pid=program.pid, qpn=qpn) == ["connect", "close"]
         assert {pick(e, "via", "ok", "comm") for e in events} == {("verbs", True, "ib_write_bw")}
         pairs.append({pick(e, "qpn", "remote_qpn") for e in events})
     assert len(pairs[0]) == 2 and pairs[0] == {pair[::-1] for pair in pairs[1]}
