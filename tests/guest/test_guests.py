@@ -42,7 +42,8 @@ def test_the_suites_pass(farm, chosen):
         for kind in filter(None, kinds_of_hook.split(",")):
             assert any(f"[{kind}" in case.get("name") for case in cases)
 
-    if "rdma" in chosen.suites:  # what it recorded reads the same here
+    # What it recorded reads the same here. The recording needs module BTF, which 5.10 lacks.
+    if "rdma" in chosen.suites and chosen.system != "5.10":
         for view in VIEWS:
             assert show(view, results / "guest.jsonl.gz") == (results / view).read_text()
         assert '"proto":"rdma"' in (results / "summary").read_text()
