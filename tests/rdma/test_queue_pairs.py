@@ -90,7 +90,7 @@ def test_perftest_without_the_cm(trace, perftest):
     pairs = []
     for program in programs:
         events = trace.wait(4, pid=program.pid)
-        # The server's stay in RTR, so one's connect may be held until after the other's close.
+        # The server's queue pairs stay in RTR, so a held connect may follow the other's close.
         by_time = sorted(events, key=itemgetter("time"))
         assert [e["event"] for e in by_time] == ["connect", "connect", "close", "close"]
         for qpn in {e["qpn"] for e in events}:
